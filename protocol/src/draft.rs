@@ -3,6 +3,8 @@
 //! Drafts return to the launcher, which has them checked in a [`crate::span::SpanKind::Verify`]
 //! span. So nothing here changes an answer.
 
+use std::fmt;
+
 use serde::{Deserialize, Serialize};
 
 use crate::description::Description;
@@ -32,6 +34,17 @@ pub enum Speculation {
     Auto,
     /// This many wherever there are that many, whatever it costs.
     Fixed(usize),
+}
+
+/// As `--speculate` spells it.
+impl fmt::Display for Speculation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Off => f.write_str("off"),
+            Self::Auto => f.write_str("auto"),
+            Self::Fixed(drafts) => drafts.fmt(f),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

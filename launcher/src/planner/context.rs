@@ -40,8 +40,8 @@ pub fn min_context(model: &Description, options: &PlanOptions) -> usize {
     options.context.unwrap_or(wanted_context(model, options).min(least))
 }
 
-/// How much of a plan's `context` speculation should leave. One that memory alone has set is no
-/// number that users count on, so it may lose a tenth.
+/// How much of a plan's `context` is worth shorter chunks to speculation. One that memory alone has
+/// set is no number that users count on, so it may lose a tenth.
 pub fn context_to_keep(model: &Description, options: &PlanOptions, context: usize) -> usize {
     let most = (context / 10 * 9).next_multiple_of(PAGE_TOKENS).min(context);
     match context {
@@ -65,7 +65,7 @@ pub fn choose_context(
     }
     let floor = (longest / 4 * 3).next_multiple_of(PAGE_TOKENS).min(longest);
     let floor = if longest >= LONG_CONTEXT { floor.max(LONG_CONTEXT) } else { floor };
-    let floor = floor.max(options.kept_context.min(longest));
+    let floor = floor.max(options.plain_context.min(longest));
     let preferred = placer.longest_context(longest, Concurrency::PREFERRED);
     let context = preferred.max(floor).max(min_context(model, options));
     let fits = |rows| placer.fits(context, Concurrency(rows));

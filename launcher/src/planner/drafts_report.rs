@@ -5,14 +5,14 @@ use std::fmt;
 use crynux_protocol::description::Description;
 use crynux_protocol::draft::{DrafterKind, Speculation};
 use crynux_protocol::plan::Plan;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
 
 use crate::util::units::{Bytes, Parameters};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct DraftsReport {
-    /// As `--speculate` spells it.
-    pub speculate: String,
+    #[serde(serialize_with = "as_text")]
+    pub speculate: Speculation,
     /// Besides look-up in a task's own text.
     pub drafter: Option<DrafterReport>,
 }
@@ -41,28 +41,27 @@ impl DraftsReport {
             weight_bytes: shards().map(|shard| shard.memory_parts.weights).sum(),
             memory_bytes: shards().map(|shard| shard.memory_bytes).sum(),
         });
-        let speculate = match plan.speculation {
-            Speculation::Off => "off".into(),
-            Speculation::Auto => "auto".into(),
-            Speculation::Fixed(drafts) => drafts.to_string(),
-        };
-        plan.paging.map(|_| Self { speculate, drafter })
+        plan.paging.map(|_| Self { speculate: plan.speculation, drafter })
     }
+}
+
+fn as_text<S: Serializer>(speculation: &Speculation, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(speculation)
 }
 
 /// What follows the word `drafts`.
 impl fmt::Display for DraftsReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self.speculate.as_str() {
-            "off" => return f.write_str("off"),
-            "auto" if self.drafter.is_some() => f.write_str("from look-up and ")?,
-            "auto" => f.write_str("from ")?,
-            drafts => write!(f, "{drafts} a pass, from ")?,
+        match self.speculate {
+            Speculation::Off => return f.write_str("off"),
+            Speculation::Auto if self.drafter.is_some() => f.write_str("from look-up and ")?,
+            Speculation::Auto => f.write_str("from ")?,
+            Speculation::Fixed(drafts) => write!(f, "{drafts} a pass, from ")?,
         }
         let Some(drafter) = &self.drafter else { return f.write_str("look-up") };
         match drafter.kind {
             DrafterKind::PredictionHead => f.write_str("the prediction head")?,
-            DrafterKind::Model => write!(f, "a {} draft model", drafter.family)?,
+            DrafterKind::Model => write!(f, "the {} draft model", drafter.family)?,
         }
         let (weights, memory) = (Bytes(drafter.weight_bytes), Bytes(drafter.memory_bytes));
         write!(f, " ({}, {weights} of weights, {memory} in all)", Parameters(drafter.parameters))

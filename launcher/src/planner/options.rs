@@ -116,9 +116,9 @@ pub struct PlanOptions {
     #[arg(skip)]
     pub least_context: usize,
 
-    /// Set by the planner, to the context for which speculation gives up spare rows and long chunks.
+    /// Set by the planner, to the context without speculation. None of it is given up for more rows.
     #[arg(skip)]
-    pub kept_context: usize,
+    pub plain_context: usize,
 
     /// Set by the planner, to the drafter that a plan must have.
     #[arg(skip)]

@@ -15,7 +15,7 @@ use super::options::{ModeChoice, PlanOptions};
 use super::parallelism::{self, Parallelism};
 use super::placement::{Placement, Placer, max_stages};
 use super::precision::{PrecisionError, check_architecture, check_dtype};
-use super::speculation::Group;
+use super::speculation::PlanInputs;
 use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
 use crate::util::units::count;
@@ -74,8 +74,8 @@ pub fn plan_with_drafter(
     let options = options.for_model(model)?;
     check_dtype(model, dtype, machine)?;
     check_architecture(machine, &options)?;
-    let group = Group { model, dtype, machine: &machine.one_replica(), links: machine.links };
-    let mut plan = group.plan_with_speculation(drafter, &options)?;
+    let inputs = PlanInputs { model, dtype, machine: &machine.one_replica(), links: machine.links };
+    let mut plan = inputs.plan_with_speculation(drafter, &options)?;
     let follows_ring = ring_order_matters(plan.numerics, plan.mode, plan.world_size());
     if machine.replicas > 1 && machine.is_cuda() && follows_ring {
         return Err(PlanError::ReplicasMayDiffer(plan.world_size()));

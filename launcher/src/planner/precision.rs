@@ -102,7 +102,9 @@ impl PlanOptions {
     /// These options with the numerics that the model needs, if it needs any.
     pub fn for_model(&self, model: &Description) -> Result<Self, PrecisionError> {
         let checkpoint = (!model.formats.is_empty()).then_some("a quantised checkpoint");
-        match (self.invariant_option().or(checkpoint), self.numerics) {
+        let is_fixed = matches!(self.speculate, Some(Speculation::Fixed(_))) && !self.is_for_tasks;
+        let fixed = is_fixed.then_some("--speculate N");
+        match (self.invariant_option().or(checkpoint).or(fixed), self.numerics) {
             _ if self.draft.is_some() && self.speculate == Some(Speculation::Off) => {
                 Err(PrecisionError::DraftWithoutSpeculation)
             }
@@ -136,6 +138,7 @@ impl PlanOptions {
     /// An option that only `invariant` has, if one is given.
     fn invariant_option(&self) -> Option<&'static str> {
         let cache = (self.kv_cache == CacheDType::Fp8).then_some("--kv-cache fp8");
-        self.quantize.map(|_| "--quantize").or(cache).or(self.draft.as_ref().map(|_| "--draft"))
+        let draft = self.draft.as_ref().map(|_| "--draft");
+        self.quantize.map(|_| "--quantize").or(cache).or(draft)
     }
 }

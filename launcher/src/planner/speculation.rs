@@ -17,14 +17,14 @@ use crate::devices::Machine;
 
 /// A model, and the devices of one replica.
 #[derive(Clone, Copy)]
-pub struct Group<'a> {
+pub struct PlanInputs<'a> {
     pub model: &'a Description,
     pub dtype: DType,
     pub machine: &'a Machine,
     pub links: Option<LinkSpeed>,
 }
 
-impl Group<'_> {
+impl PlanInputs<'_> {
     /// Where there is a plan without speculation, only `--draft` can make this fail.
     pub fn plan_with_speculation(
         self,
@@ -36,20 +36,30 @@ impl Group<'_> {
         if options.speculation() == Speculation::Off {
             return Ok(plain);
         }
-        let kept_context = context_to_keep(self.model, options, plain.context);
-        let options = &PlanOptions { kept_context, ..options.clone() };
+        let options = PlanOptions { plain_context: plain.context, ..options.clone() };
+        let plan = self.speculating(drafter, &plain, &options)?;
+        let note = format!("--speculate off would leave a context of {} tokens", plain.context);
+        Ok(if plan.context < plain.context { noted(plan, note) } else { plan })
+    }
+
+    fn speculating(
+        self,
+        drafter: Option<&Description>,
+        plain: &Plan,
+        options: &PlanOptions,
+    ) -> Result<Plan, PlanError> {
         if let Some(drafter) = drafter.filter(|_| options.draft.is_some()) {
-            return self.with_drafter(drafter, &plain, options);
+            return self.with_drafter(drafter, plain, options);
         }
-        let look_up = |options: &PlanOptions| self.with_results_of(&plain, options);
-        let without = match if_affordable(&plain, options, look_up) {
+        let look_up = |options: &PlanOptions| self.with_results_of(plain, options);
+        let without = match if_affordable(self.model, options, look_up) {
             Ok(plan) => plan,
-            Err(why) => return Ok(noted(plain, format!("speculation is off, as {why}"))),
+            Err(why) => return Ok(noted(plain.clone(), format!("speculation is off, as {why}"))),
         };
         let Some(drafter) = drafter else { return Ok(without) };
         let name = if drafter.is_prediction_head { "prediction head" } else { "draft model" };
-        let with_drafter = |options: &PlanOptions| self.with_drafter(drafter, &plain, options);
-        Ok(match if_affordable(&plain, options, with_drafter) {
+        let with_drafter = |options: &PlanOptions| self.with_drafter(drafter, plain, options);
+        Ok(match if_affordable(self.model, options, with_drafter) {
             Ok(plan) => plan,
             Err(why) => noted(without, format!("the {name} is left out, as {why}")),
         })
@@ -98,14 +108,14 @@ impl Group<'_> {
 
 /// What was not asked for may cost a third of the context at most. The error says why not.
 fn if_affordable(
-    plain: &Plan,
+    model: &Description,
     options: &PlanOptions,
     plan: impl Fn(&PlanOptions) -> Result<Plan, PlanError>,
 ) -> Result<Plan, String> {
     let with_least = |least_context| plan(&PlanOptions { least_context, ..options.clone() });
-    let whole = plain.context;
+    let whole = options.plain_context;
     let two_thirds = (2 * whole).div_ceil(3).next_multiple_of(PAGE_TOKENS).min(whole);
-    with_least(options.kept_context).or_else(|_| with_least(two_thirds)).map_err(
+    with_least(context_to_keep(model, options, whole)).or_else(|_| with_least(two_thirds)).map_err(
         |error| match error {
             PlanError::DoesNotFit(it) => {
                 format!("it does not fit beside a context of {} tokens", it.context)

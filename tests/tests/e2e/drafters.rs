@@ -145,5 +145,5 @@ fn a_server_s_draft_model_is_for_its_first_model_and_no_part_of_the_fingerprint(
     assert_eq!(ask(&served, &models[0]), expected);
     let log = served.launch.stderr();
     assert!(log.contains("as its files are now"), "{log}");
-    assert_eq!(log.matches("a qwen3 draft model").count(), 2, "{log}");
+    assert_eq!(log.matches("the qwen3 draft model").count(), 2, "{log}");
 }

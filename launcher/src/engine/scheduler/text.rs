@@ -246,8 +246,8 @@ impl Scheduler for TextScheduler {
 
     fn on_step_finished(&mut self, outputs: Vec<TaskOutput>, now: Instant) {
         let Some((step, time)) = self.steps.finish(now, self.limits.is_pipelined()) else { return };
-        if let Some(shape) = step.shape {
-            self.paged().timings.record(shape, time);
+        if let Some(timed) = step.timed {
+            self.paged().timings.record(timed, time);
         }
         if let Some(batch) = step.drafts_for {
             return self.on_drafted(&batch, outputs);

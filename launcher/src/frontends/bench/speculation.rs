@@ -23,7 +23,7 @@ pub struct Speculating {
 pub struct SpeculationReport {
     /// `auto` or a number.
     pub speculate: String,
-    pub source: DraftSource,
+    pub source: ReportedSource,
     pub scripted_drafts: Option<f64>,
     /// Over all timed runs.
     #[serde(flatten)]
@@ -38,7 +38,7 @@ pub struct SpeculationReport {
 
 #[derive(Clone, Copy, Debug, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum DraftSource {
+pub enum ReportedSource {
     Scripted,
     LookUp,
     PredictionHead,
@@ -75,10 +75,7 @@ impl Speculating {
         }
         let timing = Timing::median(&timings);
         let report = SpeculationReport {
-            speculate: match self.model.plan().speculation {
-                Speculation::Fixed(drafts) => drafts.to_string(),
-                _ => "auto".into(),
-            },
+            speculate: self.model.plan().speculation.to_string(),
             source: self.source(),
             scripted_drafts: self.scripted_drafts,
             drafts,
@@ -113,12 +110,12 @@ impl Speculating {
         answers.iter().enumerate().map(|(task, it)| script(it, task, right, vocab)).collect()
     }
 
-    fn source(&self) -> DraftSource {
+    fn source(&self) -> ReportedSource {
         match (self.scripted_drafts, self.model.plan().drafter_kind()) {
-            (Some(_), _) => DraftSource::Scripted,
-            (None, Some(DrafterKind::PredictionHead)) => DraftSource::PredictionHead,
-            (None, Some(DrafterKind::Model)) => DraftSource::DraftModel,
-            (None, None) => DraftSource::LookUp,
+            (Some(_), _) => ReportedSource::Scripted,
+            (None, Some(DrafterKind::PredictionHead)) => ReportedSource::PredictionHead,
+            (None, Some(DrafterKind::Model)) => ReportedSource::DraftModel,
+            (None, None) => ReportedSource::LookUp,
         }
     }
 }
@@ -149,13 +146,15 @@ impl fmt::Display for SpeculationReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { speculate, plain_tokens_per_s, speed_up, pass_ms, plain_step_ms, .. } = self;
         let DraftCounts { drafted_tokens, accepted_tokens } = self.drafts;
+        let auto = Speculation::Auto.to_string();
+        let others = if *speculate == auto { "look-up and " } else { "" };
         let source = match self.source {
-            DraftSource::Scripted => {
+            ReportedSource::Scripted => {
                 format!("scripted, {:.0}% right", self.scripted_drafts.unwrap_or(0.0) * 100.0)
             }
-            DraftSource::LookUp => "from look-up".into(),
-            DraftSource::PredictionHead => "from a random prediction head".into(),
-            DraftSource::DraftModel => "from a random draft model".into(),
+            ReportedSource::LookUp => "from look-up".into(),
+            ReportedSource::PredictionHead => format!("from {others}a random prediction head"),
+            ReportedSource::DraftModel => format!("from {others}a random draft model"),
         };
         writeln!(
             f,

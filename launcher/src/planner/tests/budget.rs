@@ -1,6 +1,7 @@
 //! The memory budget and the cache's pools under `invariant`, one example each.
 
 use crynux_protocol::description::{DType, Description};
+use crynux_protocol::draft::Speculation;
 use crynux_protocol::plan::{Numerics, Paging, Plan, Pool};
 use serde_json::json;
 
@@ -117,8 +118,12 @@ fn cpu_ranks_leave_memory_to_the_host() {
 #[test]
 fn a_shortened_context_leaves_room_for_more_rows() {
     let (model, machine) = (Description { max_positions: 1 << 20, ..hybrid() }, cards(&[32]));
-    let plan = planned(&model, &machine, invariant());
+    let plain = PlanOptions { speculate: Some(Speculation::Off), ..invariant() };
+    let plan = planned(&model, &machine, plain);
     assert!(plan.paging.unwrap().blocks[Pool::States] >= 64);
+    // Speculation takes its memory from those.
+    let speculating = planned(&model, &machine, invariant());
+    assert_eq!((speculating.speculation, speculating.context), (Speculation::Auto, plan.context));
     let longer = planned(&model, &machine, with_context(plan.context + 65_536));
     assert!(longer.paging.unwrap().blocks[Pool::States] < 32);
 

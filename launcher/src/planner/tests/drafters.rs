@@ -157,5 +157,10 @@ fn a_draft_model_that_cannot_be_used_is_an_error() {
     ] {
         assert!(error.to_string().contains(wanted), "{error}");
     }
+    let fixed = PlanOptions { speculate: Some(Speculation::Fixed(3)), ..Default::default() };
+    assert_eq!(fixed.for_model(&dense()).unwrap().numerics(), Numerics::Invariant);
+    assert!(
+        fixed.for_tasks().unwrap().for_model(&dense()).unwrap().numerics().matches_transformers()
+    );
     assert!(with_draft(invariant()).for_tasks().is_err());
 }

@@ -42,6 +42,7 @@ pub fn describe_drafter(
             if let (Ok(own), Ok(drafts)) = (model.tokenizer(), outline.tokenizer()) {
                 check_same_tokens(&own, &drafts).map_err(|error| draft.error(error))?;
             }
+            draft.warn_if_large(&outline.config.description, &model.config.description);
             Some(outline.config.description)
         }
         None if wants_head(&model.config.description, options) => {
@@ -74,6 +75,7 @@ impl<'a> DraftModel<'a> {
         let [own, drafts] =
             [&model, &outline].map(|it| it.tokenizer().map_err(|it| draft.error(it)));
         check_same_tokens(&own?, &drafts?).map_err(|error| draft.error(error))?;
+        draft.warn_if_large(&outline.config.description, &model.config.description);
         let drafter = planner::as_drafter(outline.config.description, options);
         check_fit(model.config, Some(&drafter), dtype, machine, options)?;
         Ok(Some(draft))
@@ -89,6 +91,12 @@ impl<'a> DraftModel<'a> {
         let files = settings.with_weights(&weights);
         let stored = Drafter { description: config.description, weights };
         Ok(StoredDrafter { stored, files, folder: Some(folder) })
+    }
+
+    fn warn_if_large(&self, drafter: &Description, model: &Description) {
+        if drafter.parameters() > model.parameters() {
+            tracing::warn!("--draft {} is larger than the model that it drafts for", self.name);
+        }
     }
 
     fn outline(&self, scope: FetchScope) -> Result<Outline, OpenError> {

@@ -7,7 +7,7 @@ use crynux_protocol::span::{Span, SpanKind};
 use crynux_protocol::step::{BATCH_ROWS, TaskId, Work};
 
 use super::catch_up::CatchUp;
-use super::speculation::{Shape, StepShape};
+use super::speculation::{BatchSize, BatchStep, BatchWork};
 use super::{PagedState, TextScheduler};
 use crate::engine::scheduler::TaskUpdate;
 
@@ -62,7 +62,11 @@ impl TextScheduler {
                 rows += own_rows;
             }
         }
-        let Some(mut drafts) = self.drafts_for(&batch, rows) else { return true };
+        let tasks = self.running.iter().filter(|task| batch.contains(&task.id));
+        let context = tasks.map(|task| task.job.rows * task.next_position()).sum();
+        let Some(mut drafts) = self.drafts_for(&batch, BatchSize { rows, context }) else {
+            return true;
+        };
 
         let (mut spans, mut rows, mut positions) = (Vec::new(), 0, 0);
         for (id, own_rows) in ready {
@@ -77,15 +81,17 @@ impl TextScheduler {
                 && let Some(task) = self.find(id)
             {
                 span.tokens.extend(drafts.iter().flat_map(|(_, drafts)| drafts));
+                task.shared_memory |= drafts.is_some();
                 task.drafts.on_span_sent(drafts);
                 spans.push(span);
                 (rows, positions) = (rows + own_rows, positions + own_rows * length);
             }
         }
         if rows > 0 {
-            let work = if positions > rows { Shape::Verify { positions } } else { Shape::Plain };
+            let work =
+                if positions > rows { BatchWork::Verify { positions } } else { BatchWork::Plain };
             self.paged().pacing.on_decode();
-            self.send(spans, Some(StepShape { rows, work }));
+            self.send(spans, Some(BatchStep { size: BatchSize { rows, context }, work }));
         }
         rows > 0
     }
@@ -124,7 +130,7 @@ impl TextScheduler {
         Some(Span { task, kind, positions, tokens, new_blocks, holds_logits })
     }
 
-    fn send(&mut self, spans: Vec<Span>, shape: Option<StepShape>) {
+    fn send(&mut self, spans: Vec<Span>, timed: Option<BatchStep>) {
         self.send_copies();
         self.catch_up_prediction_head(&spans);
         for span in &spans {
@@ -133,7 +139,7 @@ impl TextScheduler {
             task.on_steps_sent(span.outputs());
             self.running.push_back(task);
         }
-        self.steps.queue_timed(Work::Spans(spans), shape);
+        self.steps.queue_timed(Work::Spans(spans), timed);
         self.send_copies();
     }
 

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use crynux_protocol::step::{TaskId, Work};
 
-use super::speculation::StepShape;
+use super::speculation::BatchStep;
 
 #[derive(Default)]
 pub struct StepQueue {
@@ -22,7 +22,7 @@ pub struct StepInfo {
     pub samples_held_logits: bool,
     pub pixels: usize,
     /// Only for a step whose time tells what drafts cost.
-    pub shape: Option<StepShape>,
+    pub timed: Option<BatchStep>,
     /// For a step that drafts, the tasks that wait for it.
     pub drafts_for: Option<Vec<TaskId>>,
 }
@@ -33,7 +33,7 @@ impl StepInfo {
             runs_the_model: matches!(work, Work::Prefill { .. } | Work::Decode(_) | Work::Spans(_)),
             samples_held_logits: matches!(work, Work::Sample(_)),
             pixels: work.job().map_or(0, |job| job.pixels()),
-            shape: None,
+            timed: None,
             drafts_for: None,
         }
     }
@@ -44,15 +44,15 @@ impl StepQueue {
         self.queue_timed(work, None);
     }
 
-    pub fn queue_timed(&mut self, work: Work, shape: Option<StepShape>) {
-        let info = StepInfo { shape, ..StepInfo::of(&work) };
+    pub fn queue_timed(&mut self, work: Work, timed: Option<BatchStep>) {
+        let info = StepInfo { timed, ..StepInfo::of(&work) };
         self.outbox.push_back((work, info));
     }
 
-    pub fn queue_drafting(&mut self, work: Work, shape: Option<StepShape>, batch: Vec<TaskId>) {
+    pub fn queue_drafting(&mut self, work: Work, timed: Option<BatchStep>, batch: Vec<TaskId>) {
         let info = StepInfo {
             runs_the_model: true,
-            shape,
+            timed,
             drafts_for: Some(batch),
             ..StepInfo::of(&work)
         };

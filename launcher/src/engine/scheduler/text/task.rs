@@ -32,7 +32,7 @@ pub struct TextTaskState {
     pub steps_sent: usize,
     /// Steps of abandoned runs, or after a rejected draft, whose outputs are still to come.
     pub stale_steps: usize,
-    /// Whether other tasks, or the prompts that they left, have held memory in this run.
+    /// Whether other tasks, the prompts that they left, or drafts have held memory in this run.
     pub shared_memory: bool,
     pub suspicion: Suspicion,
     /// See [`Request::stalls_streams`].

@@ -14,21 +14,30 @@ const MAX_SAMPLES: usize = 5;
 const MAX_AGE: u64 = 256;
 /// A pass may have twice the positions of the longest that has been timed, and at first these drafts.
 const FIRST_DRAFTS: usize = 3;
+/// Shorter contexts share their times, and so do longer ones up to each power of two.
+const SHORT_CONTEXT: usize = 4096;
 /// Until they are measured: a pass has a fixed part that takes as long as this many positions, and
 /// one with drafts waits for the launcher. The latter two are in plain steps.
 const FIXED_POSITIONS: f32 = 40.0;
 const ROUND_TRIP: f32 = 0.05;
 const DRAFT_ROUND: f32 = 0.12;
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct BatchSize {
+    pub rows: usize,
+    /// The positions that they attend to, in all.
+    pub context: usize,
+}
+
 /// A step for a batch of generated positions.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct StepShape {
-    pub rows: usize,
-    pub work: Shape,
+pub struct BatchStep {
+    pub size: BatchSize,
+    pub work: BatchWork,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Shape {
+pub enum BatchWork {
     Plain,
     Verify { positions: usize },
     Draft { rounds: usize },
@@ -36,8 +45,8 @@ pub enum Shape {
 
 #[derive(Default)]
 pub struct Timings {
-    /// A plain step's are in seconds, and the others' in plain steps of as many rows.
-    samples: BTreeMap<StepShape, Samples>,
+    /// A plain step's are in seconds, and the others' in plain steps of such a batch.
+    samples: BTreeMap<BatchStep, Samples>,
     steps: u64,
 }
 
@@ -60,6 +69,13 @@ fn rounded_up(size: usize) -> usize {
     if size <= 8 { size } else { size.next_multiple_of(size.next_power_of_two() / 4) }
 }
 
+impl BatchSize {
+    fn rounded_up(self) -> Self {
+        let context = self.context.max(SHORT_CONTEXT).next_power_of_two();
+        Self { rows: rounded_up(self.rows), context }
+    }
+}
+
 impl Samples {
     fn median(&self) -> Option<f32> {
         let mut sorted = Vec::from(self.latest.clone());
@@ -69,18 +85,18 @@ impl Samples {
 }
 
 impl Timings {
-    pub fn record(&mut self, StepShape { rows, work }: StepShape, time: Duration) {
-        let rows = rounded_up(rows);
+    pub fn record(&mut self, BatchStep { size, work }: BatchStep, time: Duration) {
+        let size = size.rounded_up();
         let (work, unit) = match work {
-            Shape::Plain => (work, Some(1.0)),
-            Shape::Verify { positions } => {
-                (Shape::Verify { positions: rounded_up(positions) }, self.plain_seconds(rows))
+            BatchWork::Plain => (work, Some(1.0)),
+            BatchWork::Verify { positions } => {
+                (BatchWork::Verify { positions: rounded_up(positions) }, self.plain_seconds(size))
             }
-            Shape::Draft { .. } => (work, self.plain_seconds(rows)),
+            BatchWork::Draft { .. } => (work, self.plain_seconds(size)),
         };
         self.steps += 1;
         if let Some(unit) = unit.filter(|&unit| unit > 0.0) {
-            let samples = self.samples.entry(StepShape { rows, work }).or_default();
+            let samples = self.samples.entry(BatchStep { size, work }).or_default();
             let sample = time.as_secs_f32() / unit;
             if self.steps - std::mem::replace(&mut samples.last_step, self.steps) >= MAX_AGE {
                 samples.latest.iter_mut().for_each(|old| *old = sample);
@@ -89,27 +105,28 @@ impl Timings {
             samples.latest.push_front(sample);
         }
         let is_recent = |samples: &Samples| self.steps - samples.last_step < MAX_AGE;
-        self.samples.retain(|shape, samples| shape.work != Shape::Plain || is_recent(samples));
+        self.samples.retain(|timed, samples| timed.work != BatchWork::Plain || is_recent(samples));
     }
 
-    fn plain_seconds(&self, rows: usize) -> Option<f32> {
-        self.samples.get(&StepShape { rows, work: Shape::Plain })?.median()
+    fn plain_seconds(&self, size: BatchSize) -> Option<f32> {
+        self.samples.get(&BatchStep { size, work: BatchWork::Plain })?.median()
     }
 
     /// `None` until plain steps of such a batch have been timed.
-    pub fn costs(&self, rows: usize) -> Option<DraftCosts> {
-        self.plain_seconds(rounded_up(rows))?;
+    pub fn costs(&self, size: BatchSize) -> Option<DraftCosts> {
+        let (rows, size) = (size.rows, size.rounded_up());
+        self.plain_seconds(size)?;
         let mut costs = DraftCosts { rows, verify: vec![(rows, 1.0)], draft: vec![(0, 0.0)] };
-        let own = self.samples.iter().filter(|(shape, _)| shape.rows == rounded_up(rows));
-        for (shape, samples) in own {
+        let own = self.samples.iter().filter(|(timed, _)| timed.size == size);
+        for (timed, samples) in own {
             let Some(cost) = samples.median() else { continue };
             let share = MAX_AGE as f32 / (self.steps - samples.last_step).max(MAX_AGE) as f32;
-            match shape.work {
-                Shape::Verify { positions } if positions > rows => {
+            match timed.work {
+                BatchWork::Verify { positions } if positions > rows => {
                     costs.verify.push((positions, 1.0 + share * (cost - 1.0).max(0.0)));
                 }
-                Shape::Draft { rounds } => costs.draft.push((rounds, share * cost)),
-                Shape::Plain | Shape::Verify { .. } => {}
+                BatchWork::Draft { rounds } => costs.draft.push((rounds, share * cost)),
+                BatchWork::Plain | BatchWork::Verify { .. } => {}
             }
         }
         Some(costs)

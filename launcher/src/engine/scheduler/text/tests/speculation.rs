@@ -166,3 +166,50 @@ fn the_batches_of_a_pipeline_share_the_memory_for_unconfirmed_drafts() {
     });
     assert_eq!(totals.max(), Some(crynux_protocol::draft::MAX_UNCONFIRMED_POSITIONS));
 }
+
+#[test]
+fn a_draft_model_that_is_far_behind_catches_up_between_passes() {
+    let mut harness = speculating(Speculation::Fixed(3), Some(DrafterKind::Model), 1);
+    (0..4).for_each(|id| harness.scheduler.submit(id, long_job(id, 1, 5, TOKENS)));
+    while harness.streamed(0).len() < TOKENS / 2 {
+        assert!(harness.turn());
+    }
+    let before = harness.drafts(0);
+    harness.interrupt();
+    harness.finish();
+    let tokens = harness.executed.iter().map(|work| match work {
+        Work::Draft(requests) => requests.iter().map(|it| it.tokens.len()).sum(),
+        _ => 0,
+    });
+    assert_eq!(tokens.max(), Some(2 * BATCH_ROWS));
+    assert!(harness.drafts(0).accepted_tokens > before.accepted_tokens + 150);
+}
+
+#[test]
+fn a_task_whose_drafts_ran_out_of_memory_goes_on_without_any() {
+    let mut harness = speculating(Speculation::Fixed(3), None, 1);
+    harness.submit_scripted(0, 100, |_| true);
+    (0..5).for_each(|_| assert!(harness.turn()));
+    let before = harness.drafts(0);
+    harness.scheduler.on_task_fault(&[0], TaskFault::OutOfMemory, "why");
+    harness.interrupt();
+    harness.finish();
+    assert_eq!((harness.streamed(0).len(), harness.drafts(0)), (100, before));
+}
+
+#[test]
+fn a_long_context_is_not_judged_by_the_times_of_a_short_one() {
+    let time_of = |work: &Work| {
+        let is_long = matches!(work, Work::Spans(spans) if spans[0].positions.start > 9000);
+        on_a_card(work) * if is_long { 8.0 } else { 1.0 }
+    };
+    let mut harness = Harness { time_of, ..speculating(Speculation::Auto, None, 1) };
+    harness.submit_scripted(0, 100, mostly);
+    harness.finish();
+    let scripted_drafts = Some((0..100).map(|step| token(1, 0, step)).collect());
+    let request = Request { scripted_drafts, ..long_job(1, 1, 9001, 100).into() };
+    harness.scheduler.add_task(TaskState::Text(TextTaskState::new(1, request).into()));
+    harness.finish();
+    let passes = harness.spans().filter(|span| span.task == 1 && !span.is_prompt()).count();
+    assert!(passes < 20, "{passes}");
+}
