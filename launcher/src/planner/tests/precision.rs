@@ -72,7 +72,7 @@ fn packed_matmuls_have_working_memory() {
     assert_eq!(added(&packed(FP8, |_, _| true), 320), partial_sums + 128 * MIB);
 
     let permuted = packed(Format { is_permuted: true, ..FP8 }, |_, it| it == Part::AttentionOutput);
-    assert_eq!(added(&permuted, 256) - added(&output, 256), (127 + 256 * 5 / 4) * 4096 * 2);
+    assert_eq!(added(&permuted, 256) - added(&output, 256), (127 + 48 + 256 * 5 / 4) * 4096 * 2);
 }
 
 #[test]
