@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use crynux_protocol::description::DType;
+use crynux_protocol::draft::Speculation;
 use crynux_protocol::plan::{Mode, Pool};
 
 use super::fixtures::{cards, consumer_cards, invariant};
@@ -45,8 +46,15 @@ fn consumer_cards_hold_long_contexts_under_invariant() {
         ("google--gemma-3-27b-it", 4, 0),
     ] {
         let model = ModelConfig::load(&configurations().join(name)).unwrap().description;
-        let plan = plan(&model, DType::BFloat16, &consumer_cards(number), &invariant()).unwrap();
+        let [plan, with_look_up] = [Speculation::Off, Speculation::Auto].map(|speculation| {
+            let options = PlanOptions { speculate: Some(speculation), ..invariant() };
+            plan(&model, DType::BFloat16, &consumer_cards(number), &options).unwrap()
+        });
         assert!(plan.context >= 131_072, "{name}: {}", plan.context);
+        assert_eq!(
+            (with_look_up.speculation, with_look_up.context),
+            (Speculation::Auto, plan.context)
+        );
         assert!(plan.paging.unwrap().blocks[Pool::States] >= states, "{name}: {:?}", plan.paging);
     }
 }
