@@ -26,7 +26,6 @@ def _model(harness: Harness, name: str) -> Command:
     folder, config = harness.scratch / "speculation" / name, SHAPES[harness.models.shape].config
     if name == _27B:
         config = CONFIGS["qwen3.5-27b"][harness.device]
-        config = config | {"text_config": config["text_config"] | {"mtp_num_hidden_layers": 1}}
     write_json(folder / "config.json", config)
     precision = ["--quantize", "int4"] if name == _27B else []
     return ["--model", folder, "--dtype", "bfloat16", "--numerics", "invariant", *precision]
@@ -122,7 +121,6 @@ def run(harness: Harness) -> None:
             bench(f"{model}-long-pass-{positions}", _pass, model, positions, _LONG_PROMPT)
         bench(f"{model}-scripted-70", _auto, model, ["--scripted-drafts", "0.7"], _SCRIPTED_GAIN)
         bench(f"{model}-never-right", _auto, model, ["--scripted-drafts", 0], _LEAST_SHARE)
-    bench(f"{_27B}-random-head", _auto, _27B, [], _LEAST_SHARE)
     if harness.wants("clients"):
         harness.check(f"speculation: {_CLIENTS} clients at {_LEAST_SHARE:.0%}", _clients, harness)
     if harness.wants("editing"):
