@@ -5,7 +5,7 @@
 
 use std::fmt;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::description::Description;
 use crate::job::Token;
@@ -34,6 +34,13 @@ pub enum Speculation {
     Auto,
     /// This many wherever there are that many, whatever it costs.
     Fixed(usize),
+}
+
+impl Speculation {
+    /// For reports.
+    pub fn serialize_as_text<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
 }
 
 /// As `--speculate` spells it.
@@ -83,15 +90,6 @@ pub struct DraftRequest {
     pub count: usize,
     /// As in a span, which does not name them again.
     pub new_blocks: Vec<NewBlocks>,
-}
-
-impl Drafter {
-    pub fn kind(&self) -> DrafterKind {
-        match self.description.is_prediction_head {
-            true => DrafterKind::PredictionHead,
-            false => DrafterKind::Model,
-        }
-    }
 }
 
 impl Paging {

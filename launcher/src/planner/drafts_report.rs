@@ -5,13 +5,13 @@ use std::fmt;
 use crynux_protocol::description::Description;
 use crynux_protocol::draft::{DrafterKind, Speculation};
 use crynux_protocol::plan::Plan;
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
 use crate::util::units::{Bytes, Parameters};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct DraftsReport {
-    #[serde(serialize_with = "as_text")]
+    #[serde(serialize_with = "Speculation::serialize_as_text")]
     pub speculate: Speculation,
     /// Besides look-up in a task's own text.
     pub drafter: Option<DrafterReport>,
@@ -43,10 +43,6 @@ impl DraftsReport {
         });
         plan.paging.map(|_| Self { speculate: plan.speculation, drafter })
     }
-}
-
-fn as_text<S: Serializer>(speculation: &Speculation, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(speculation)
 }
 
 /// What follows the word `drafts`.

@@ -4,8 +4,10 @@ mod image_features;
 mod linear;
 mod ops;
 mod rope;
+mod tensors;
 
 pub use image_features::ImageFeatures;
 pub use linear::{Linear, Quantizer};
 pub use ops::{WeightAndBias, activate, gate_halves, mean_square, normalize, project};
 pub use rope::RopeFrequencies;
+pub use tensors::{copy_of, stack};

@@ -21,8 +21,8 @@ pub struct Speculating {
 
 #[derive(Debug, Serialize)]
 pub struct SpeculationReport {
-    /// `auto` or a number.
-    pub speculate: String,
+    #[serde(serialize_with = "Speculation::serialize_as_text")]
+    pub speculate: Speculation,
     pub source: ReportedSource,
     pub scripted_drafts: Option<f64>,
     /// Over all timed runs.
@@ -75,7 +75,7 @@ impl Speculating {
         }
         let timing = Timing::median(&timings);
         let report = SpeculationReport {
-            speculate: self.model.plan().speculation.to_string(),
+            speculate: self.model.plan().speculation,
             source: self.source(),
             scripted_drafts: self.scripted_drafts,
             drafts,
@@ -146,8 +146,7 @@ impl fmt::Display for SpeculationReport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { speculate, plain_tokens_per_s, speed_up, pass_ms, plain_step_ms, .. } = self;
         let DraftCounts { drafted_tokens, accepted_tokens } = self.drafts;
-        let auto = Speculation::Auto.to_string();
-        let others = if *speculate == auto { "look-up and " } else { "" };
+        let others = if *speculate == Speculation::Auto { "look-up and " } else { "" };
         let source = match self.source {
             ReportedSource::Scripted => {
                 format!("scripted, {:.0}% right", self.scripted_drafts.unwrap_or(0.0) * 100.0)

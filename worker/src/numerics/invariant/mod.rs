@@ -19,6 +19,5 @@ mod pass;
 mod rope;
 mod stage;
 mod task;
-mod tensors;
 
 pub use model::load;

@@ -16,11 +16,11 @@ use super::cuda::Cuda;
 use super::drafter::{DraftPosition, Drafter};
 use super::stage::Stage;
 use super::task::InvariantTask;
-use super::tensors::{copy_of, stack};
 use crate::collective::Group;
 use crate::decoder::{Model, SampledTokens};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::nn::{copy_of, stack};
 use crate::vision::Tower;
 use crate::weights::Loader;
 

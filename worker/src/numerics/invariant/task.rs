@@ -13,9 +13,9 @@ use super::backend::{Backend, Draw, Row, RowSpan};
 use super::blocks::BlockStore;
 use super::images::PromptPictures;
 use super::stage::Stage;
-use super::tensors::copy_of;
 use crate::decoder::{LogitsRecorder, Rules, SampledTokens, TokenConstraints};
 use crate::error::{Error, Result};
+use crate::nn::copy_of;
 use crate::sys::host_memory::i64_values;
 
 pub struct InvariantTask<B: Backend> {

@@ -20,6 +20,7 @@ use crate::collective::Group;
 use crate::decoder::{LogitsRecorder, Model, SampledTokens};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::nn::copy_of;
 use crate::vision::Tower;
 use crate::weights::Loader;
 
@@ -192,7 +193,7 @@ impl ReferenceTask {
             return self.sample(stage, task, logits, None);
         }
         // A graph's next replay overwrites its logits.
-        self.held = Some(logits.f_to_device_(logits.device(), logits.kind(), true, true)?);
+        self.held = Some(copy_of(&logits)?);
         Ok(None)
     }
 

@@ -51,27 +51,30 @@ impl TextScheduler {
         let streams = self.running.iter().filter(|task| task.has_caught_up());
         let max_rows = self.limits.batch_rows(streams.clone().map(|task| task.job.rows).sum());
         let ready = streams.filter(|task| task.can_decode(is_pipelined));
-        let ready = Vec::from_iter(ready.map(|task| (task.id, task.job.rows)));
+        let ready =
+            Vec::from_iter(ready.map(|task| (task.id, task.job.rows, task.next_position())));
         let fits = |rows: usize, more: usize| rows == 0 || rows + more <= max_rows;
 
         // The batch, unless some task finds no blocks.
-        let (mut batch, mut rows) = (Vec::new(), 0);
-        for &(id, own_rows) in &ready {
+        let (mut batch, mut rows, mut context) = (Vec::new(), 0, 0);
+        for &(id, own_rows, first) in &ready {
             if fits(rows, own_rows) {
                 batch.push(id);
                 rows += own_rows;
+                context += own_rows * first;
             }
         }
-        let tasks = self.running.iter().filter(|task| batch.contains(&task.id));
-        let context = tasks.map(|task| task.job.rows * task.next_position()).sum();
         let Some(mut drafts) = self.drafts_for(&batch, BatchSize { rows, context }) else {
             return true;
         };
 
         let (mut spans, mut rows, mut positions) = (Vec::new(), 0, 0);
-        for (id, own_rows) in ready {
-            let Some(task) = self.running.iter().find(|task| task.id == id) else { continue };
-            let (first, drafts) = (task.next_position(), drafts.remove(&id));
+        for (id, own_rows, first) in ready {
+            // An earlier span may have preempted it.
+            if self.running.iter().all(|task| task.id != id) {
+                continue;
+            }
+            let drafts = drafts.remove(&id);
             let length = 1 + drafts.as_ref().map_or(0, |(_, drafts)| drafts.len());
             let kind = if drafts.is_some() { SpanKind::Verify } else { SpanKind::Decode };
             let request = SpanRequest { task: id, kind, positions: first..first + length };

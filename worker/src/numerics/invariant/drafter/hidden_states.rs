@@ -7,7 +7,7 @@ use crynux_protocol::draft::KEPT_HIDDEN_STATES;
 use tch::Tensor;
 
 use crate::error::{Error, Result};
-use crate::numerics::invariant::tensors::stack;
+use crate::nn::stack;
 
 /// Runs of consecutive positions, oldest first. Each is a view of the output of one pass, so that
 /// a pass needs one copy for all its tasks.

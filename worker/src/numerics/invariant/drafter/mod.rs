@@ -22,6 +22,7 @@ use super::blocks::BlockStore;
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::error::{Error, Result};
+use crate::nn::copy_of;
 
 pub struct Drafter<B: Backend> {
     stage: Stage,
@@ -95,7 +96,7 @@ impl<B: Backend> Drafter<B> {
         let Some(hidden) = hidden.filter(|_| is_last_chunk) else { return Ok(()) };
         // A copy, or the whole chunk's memory would be kept.
         let last = hidden.f_narrow(0, positions.len() as i64 - 1, 1)?;
-        self.keep_hidden_states(task, positions.end - 1, super::tensors::copy_of(&last)?)
+        self.keep_hidden_states(task, positions.end - 1, copy_of(&last)?)
     }
 
     /// Takes the model's hidden states of a task's positions from `first` on.

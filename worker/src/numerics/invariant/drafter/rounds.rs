@@ -10,9 +10,9 @@ use super::{Drafter, DrafterTask, unknown};
 use crate::collective::Group;
 use crate::decoder::{RecordedLogits, SampledTokens};
 use crate::error::{Error, Result};
+use crate::nn::{copy_of, stack};
 use crate::numerics::invariant::backend::{Backend, Draw, PassOptions, PassOutput, RowSpan};
 use crate::numerics::invariant::blocks::BlockTable;
-use crate::numerics::invariant::tensors::{copy_of, stack};
 use crate::sys::host_memory::bytes;
 
 /// A task, and the position whose draw the model would make from logits like the drafter's.
