@@ -30,7 +30,8 @@ pub struct Span {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum SpanKind {
     /// A chunk of a prompt of this length. It starts on a page, and runs in the task's first row.
-    /// The last chunk samples every row's first token.
+    /// The last chunk samples every row's first token. If another ends within a page, the next
+    /// computes that page again.
     Prompt {
         length: usize,
         /// About how many tokens at the start of a prompt would take as long. It sets the timeout.
