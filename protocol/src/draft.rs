@@ -112,7 +112,7 @@ impl LoadRequest {
         let Drafter { description, weights } = self.drafter.clone()?;
         let own = &self.plan.ranks[self.rank].drafter.as_ref()?.plan;
         let shards = self.plan.ranks.iter().filter_map(|rank| Some(rank.drafter.clone()?.plan));
-        let (ranks, rank) = match own.heads.len() == description.heads {
+        let (ranks, rank) = match own.layer_shards == RankPlan::whole(&description).layer_shards {
             true => (vec![own.clone()], 0),
             false => (shards.collect(), self.rank),
         };

@@ -212,7 +212,8 @@ impl Model {
     /// Chooses LongRoPE's short or long factors, which the task keeps to its end. Returns the most
     /// positions that the task may reach, if the choice limits them.
     pub fn choose_rope_scaling(&self, job: &mut Job) -> Option<usize> {
-        let RopeScaling::Long { original_positions, .. } = self.description().rope()?.scaling
+        let RopeScaling::Long { original_positions, .. } =
+            self.description().ropes.first()?.scaling
         else {
             return None;
         };

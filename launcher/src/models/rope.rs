@@ -4,7 +4,7 @@
 use std::iter::repeat_n;
 use std::sync::LazyLock;
 
-use crynux_protocol::description::{Description, Positions, Rope, RopeScaling};
+use crynux_protocol::description::{Description, Rope, RopeScaling};
 use serde_json::{Map, Value};
 
 use super::fields::{Fields, MAX_POSITIONS, Unsupported};
@@ -65,7 +65,7 @@ pub fn read(config: Fields, max_positions: usize, head_dim: usize) -> Result<Rop
 
 /// Qwen2.5-VL's M-RoPE: the frequencies form three contiguous sections, for time, height and width.
 pub fn chunked_mrope(config: Fields, model: &mut Description) -> Result<(), Unsupported> {
-    let Positions::Rotary(rope) = &mut model.positions else { return Ok(()) };
+    let Some(rope) = model.ropes.first_mut() else { return Ok(()) };
     let sections =
         sections(config)?.filter(|sizes| sizes.iter().sum::<usize>() == rope.dimensions / 2);
     let why = "it must be three numbers that add up to half the rotary dimension";
@@ -81,7 +81,7 @@ pub fn interleaved_mrope(
     default: [usize; 3],
     model: &mut Description,
 ) -> Result<(), Unsupported> {
-    let Positions::Rotary(rope) = &mut model.positions else { return Ok(()) };
+    let Some(rope) = model.ropes.first_mut() else { return Ok(()) };
     let sections = sections(config)?.unwrap_or(default);
     let axis = |pair: usize| if pair / 3 < sections[pair % 3] { (pair % 3) as u8 } else { 0 };
     rope.axes = (0..rope.dimensions / 2).map(axis).collect();

@@ -2,7 +2,7 @@
 
 use std::iter::{once, successors};
 
-use crynux_protocol::description::Description;
+use crynux_protocol::description::{Description, Layer};
 use crynux_protocol::draft::Speculation;
 use crynux_protocol::plan::{KvCache, Paging, PerPool, Pool};
 use crynux_protocol::step::PAGE_TOKENS;
@@ -126,7 +126,7 @@ impl CacheRules<'_> {
         let mut paging = Paging {
             dtype: self.options.kv_cache,
             blocks: PerPool::default(),
-            window: layers.iter().filter(|it| !it.is_linear).filter_map(|it| it.window).max(),
+            window: layers.iter().filter_map(Layer::window).max(),
             chunk_tokens: self.chunk_tokens().div_ceil(PAGE_TOKENS).min(pages) * PAGE_TOKENS,
             prefix_cache: !self.options.no_prefix_cache,
         };

@@ -1,6 +1,6 @@
 //! Checks `--context`, or chooses a context without it.
 
-use crynux_protocol::description::{Description, Positions};
+use crynux_protocol::description::Description;
 use crynux_protocol::step::PAGE_TOKENS;
 
 use super::cache::Concurrency;
@@ -17,7 +17,7 @@ const LONG_CONTEXT: usize = 131_072;
 
 pub fn check_context(model: &Description, options: &PlanOptions) -> Result<(), PlanError> {
     let (Some(requested), learned) = (options.context, model.max_positions) else { return Ok(()) };
-    if model.positions == Positions::Learned && requested > learned {
+    if model.has_learned_positions && requested > learned {
         return Err(PlanError::ContextPastLearnedPositions { requested, learned });
     }
     if !(1..=MAX_POSITIONS).contains(&requested) {

@@ -37,7 +37,7 @@ impl DraftsReport {
             kind,
             family: drafter.family.clone(),
             parameters: drafter.parameters(),
-            is_split: shards().any(|shard| shard.heads.len() < drafter.heads),
+            is_split: shards().any(|shard| shard.hidden.len() < drafter.hidden),
             weight_bytes: shards().map(|shard| shard.memory_parts.weights).sum(),
             memory_bytes: shards().map(|shard| shard.memory_bytes).sum(),
         });

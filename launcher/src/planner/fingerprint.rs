@@ -47,7 +47,7 @@ pub fn fingerprint(
         hash.update(encode(&options.kv_cache));
     }
     let splits_head = ranks[0].vocab.len() < model.vocab;
-    let releases_differ = model.linear_attention.is_some() || model.vision.is_some() || splits_head;
+    let releases_differ = model.has_linear_attention() || model.vision.is_some() || splits_head;
     if releases_differ && transformers != Transformers::default() {
         hash.update(encode(&transformers));
     }

@@ -5,7 +5,7 @@
 
 use crynux_protocol::description::Description;
 use crynux_protocol::links::LinkSpeed;
-use crynux_protocol::plan::{Mode, Plan, RankPlan};
+use crynux_protocol::plan::{LayerShard, Mode, Plan, RankPlan};
 
 use super::RankCost;
 
@@ -35,29 +35,28 @@ pub struct Traffic {
 
 impl Traffic {
     pub fn of(model: &Description, plan: &Plan) -> Self {
-        let gathered = |columns: fn(&RankPlan) -> usize| {
+        let gathered = |columns: &dyn Fn(&RankPlan) -> usize| {
             plan.world_size() * plan.ranks.iter().map(columns).max().unwrap_or_default()
         };
-        let hidden = gathered(|rank| rank.hidden.len());
+        let hidden = gathered(&|rank| rank.hidden.len());
         let mut widths = Vec::new();
         for (index, layer) in model.layers.iter().enumerate() {
-            let attended = match model.linear_attention.filter(|_| layer.is_linear) {
-                Some(linear) => gathered(|rank| rank.linear_heads.len()) * linear.value_dim,
-                None => gathered(|rank| rank.heads.len()) * model.head_dim,
+            let of_layer = |columns: fn(&LayerShard) -> usize| {
+                gathered(&|rank| columns(&rank.layer_shards[index]))
             };
-            widths.extend([attended, hidden, hidden]);
-            widths.extend(
-                model.has_dense_mlp(index).then(|| gathered(|rank| rank.intermediate.len())),
-            );
-            let experts = model.experts.filter(|_| layer.is_sparse);
-            widths.extend(
-                experts.map(|it| it.active * gathered(|rank| rank.expert_intermediate.len())),
-            );
+            widths.extend([
+                of_layer(|it| it.heads.len()) * layer.mixer.value_dim(),
+                hidden,
+                hidden,
+            ]);
+            widths.extend(layer.mlp().map(|_| of_layer(|it| it.intermediate.len())));
+            let expert = of_layer(|it| it.expert_intermediate.len());
+            widths.extend(layer.experts().map(|experts| experts.active * expert));
         }
         Self {
             all_gathers: widths.len() + 1,
             layer_bytes: widths.iter().sum::<usize>() * plan.dtype.bytes(),
-            logit_bytes: gathered(|rank| rank.vocab.len()) * size_of::<f32>(),
+            logit_bytes: gathered(&|rank| rank.vocab.len()) * size_of::<f32>(),
         }
     }
 }

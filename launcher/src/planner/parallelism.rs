@@ -1,7 +1,7 @@
 //! Chooses the mode and world size, by the stock worker's rule under `reference`. Free memory plays
 //! no part.
 
-use crynux_protocol::description::Description;
+use crynux_protocol::description::{Description, Layer};
 use crynux_protocol::plan::{Mode, Transformers};
 
 use super::options::{ModeChoice, PlanOptions, TpFallback};
@@ -76,15 +76,14 @@ fn tensor_parallel(
         return Err(format!("{} models have no tensor-parallel plan", model.family));
     }
     let indivisible = |ranks| indivisible_size(model, options.transformers(), ranks);
+    let [heads, kv_heads] = model.layers[model.first_attention()].mixer.heads();
     let Some(size) = indivisible(slots) else {
-        let Description { heads, kv_heads, .. } = model;
         let sizes = format!("{heads} attention heads, {kv_heads} KV heads and all other sizes");
         return Ok((slots, format!("{all} divide {sizes}")));
     };
 
     let obstacle = format!("{all} do not divide {size}");
-    let valid: Vec<usize> =
-        (2..=model.kv_heads).filter(|&ranks| indivisible(ranks).is_none()).collect();
+    let valid: Vec<usize> = (2..=kv_heads).filter(|&ranks| indivisible(ranks).is_none()).collect();
     match (options.tp_fallback, valid.iter().rfind(|&&ranks| ranks < slots)) {
         (TpFallback::ReduceGpus, Some(&fewer)) => {
             Ok((fewer, format!("{obstacle}, so tensor parallel uses {fewer} of them")))
@@ -96,9 +95,11 @@ fn tensor_parallel(
 /// Under `invariant` a rank needs only one head, and one row of each matrix. Returns the most ranks
 /// that can have those, and what limits them.
 pub fn most_invariant_ranks(model: &Description) -> (usize, String) {
-    let expert_rows = model.experts.map_or(usize::MAX, |experts| experts.intermediate);
-    let rows = model.hidden.min(model.intermediate).min(model.vocab).min(expert_rows);
-    let heads = model.heads.min(model.linear_attention.map_or(usize::MAX, |it| it.value_heads));
+    let layers = || model.layers.iter();
+    let mlps = layers().flat_map(|it| [it.mlp(), it.experts().map(|experts| &experts.mlp)]);
+    let rows =
+        mlps.flatten().map(|it| it.intermediate).fold(model.hidden.min(model.vocab), Ord::min);
+    let heads = layers().map(|layer| layer.mixer.heads()[0]).fold(usize::MAX, Ord::min);
     if rows < heads {
         (rows, format!("a matrix of only {}", count(rows, "row")))
     } else {
@@ -131,26 +132,24 @@ fn indivisible_size(
     // The stock worker asks this even of a tied head that is never split.
     let vocab_must_divide = model.head_in_tp_plan || transformers.splits_embedding(model);
     let fails = |size: usize| !size.is_multiple_of(ranks);
-    match *model {
-        Description { heads, .. } if fails(heads) => Some(count(heads, "attention head")),
-        Description { kv_heads, .. } if fails(kv_heads) => Some(count(kv_heads, "KV head")),
-        Description { hidden, .. } if fails(hidden) => Some(format!("a hidden size of {hidden}")),
-        Description { intermediate, .. } if fails(intermediate) => {
-            Some(format!("an intermediate size of {intermediate}"))
-        }
-        Description { vocab, .. } if vocab_must_divide && fails(vocab) => {
-            Some(format!("a vocabulary of {vocab}"))
-        }
-        Description { experts: Some(experts), .. } if fails(experts.intermediate) => {
-            Some(format!("experts of size {}", experts.intermediate))
-        }
-        Description { linear_attention: Some(linear), .. }
-            if fails(linear.value_heads) || fails(2 * linear.key_heads * linear.key_dim) =>
-        {
-            Some(format!("linear attention with {}", count(linear.value_heads, "head")))
-        }
-        _ => None,
-    }
+    let first = |size: fn(&Layer) -> Option<usize>| {
+        model.layers.iter().filter_map(size).find(|&size| fails(size))
+    };
+    let linear =
+        model.layers.iter().filter_map(Layer::linear_attention).find(|linear| {
+            fails(linear.value_heads) || fails(2 * linear.key_heads * linear.key_dim)
+        });
+    let sizes = [
+        first(|it| Some(it.attention()?.heads)).map(|heads| count(heads, "attention head")),
+        first(|it| Some(it.attention()?.kv_heads)).map(|heads| count(heads, "KV head")),
+        fails(model.hidden).then(|| format!("a hidden size of {}", model.hidden)),
+        first(|it| Some(it.mlp()?.intermediate)).map(|it| format!("an intermediate size of {it}")),
+        (vocab_must_divide && fails(model.vocab))
+            .then(|| format!("a vocabulary of {}", model.vocab)),
+        first(|it| Some(it.experts()?.mlp.intermediate)).map(|it| format!("experts of size {it}")),
+        linear.map(|it| format!("linear attention with {}", count(it.value_heads, "head"))),
+    ];
+    sizes.into_iter().flatten().next()
 }
 
 fn valid_world_sizes(valid: &[usize]) -> String {

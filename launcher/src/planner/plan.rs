@@ -206,7 +206,7 @@ pub(super) fn place_group(
     let fingerprint = fingerprint(model, dtype, options, mode, &ranks, machine);
     let row_capacity = match paging {
         Some(_) => Some(INVARIANT_ROWS),
-        None => model.linear_attention.map(|_| REFERENCE_ROWS),
+        None => model.has_linear_attention().then_some(REFERENCE_ROWS),
     };
     Ok(Plan {
         mode,

@@ -57,6 +57,7 @@ pub struct RankReport {
     /// A card's UUID, or `cpu`.
     pub device: String,
     pub layers: Range<usize>,
+    /// Those of the first layer with attention.
     pub heads: Range<usize>,
     pub kv_heads: Range<usize>,
     pub weight_bytes: u64,
@@ -68,7 +69,11 @@ pub struct RankReport {
 impl PlanReport {
     pub fn new(plan: &Plan, model: &Description, machine: &Machine) -> Self {
         let weight_bytes = |rank| plan.weight_bytes(model, rank);
-        let report = Self::of(plan, &model.family, model.parameters(), weight_bytes, machine);
+        let mut report = Self::of(plan, &model.family, model.parameters(), weight_bytes, machine);
+        for (rank, rank_plan) in report.ranks.iter_mut().zip(&plan.ranks) {
+            let shard = rank_plan.layer_shards[model.first_attention()].clone();
+            (rank.heads, rank.kv_heads) = (shard.heads, shard.kv_heads);
+        }
         Self { quantization: QuantizationReport::new(model, plan), ..report }
     }
 
@@ -98,8 +103,8 @@ impl PlanReport {
                 rank,
                 device: slot.device.label().into(),
                 layers: rank_plan.layers.clone(),
-                heads: rank_plan.heads.clone(),
-                kv_heads: rank_plan.kv_heads.clone(),
+                heads: 0..0,
+                kv_heads: 0..0,
                 weight_bytes: weight_bytes(rank),
                 memory_bytes: rank_plan.memory_bytes,
                 memory_parts: rank_plan.memory_parts,

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use crynux_protocol::description::{Description, Layout};
-use crynux_protocol::plan::{Block, Numerics, RankPlan, Transformers};
+use crynux_protocol::description::{Description, Layer, Layout, Mlp};
+use crynux_protocol::plan::{Block, LayerShard, Numerics, RankPlan, Transformers};
 
 use super::options::PlanOptions;
 use super::parallelism::most_invariant_ranks;
@@ -32,42 +32,47 @@ pub fn shard_drafter(drafter: &Description, world_size: usize) -> Vec<RankPlan> 
 }
 
 fn reference_shard(model: &Description, transformers: Transformers, block: Block) -> RankPlan {
-    let whole = RankPlan::whole(model);
     let unless_gathered = if model.layout == Layout::Joined { Block::WHOLE } else { block };
     let splits_head =
         model.head_in_tp_plan && (!model.tied_head || transformers.splits_embedding(model));
+    let of_layer = |layer: &Layer| {
+        let whole = LayerShard::whole(layer);
+        // Linear attention gathers its projections.
+        let of_mixer = if layer.attention().is_some() { unless_gathered } else { Block::WHOLE };
+        LayerShard {
+            heads: of_mixer.of(whole.heads.end),
+            kv_heads: of_mixer.of(whole.kv_heads.end),
+            intermediate: unless_gathered.of(whole.intermediate.end),
+            expert_intermediate: block.of(whole.expert_intermediate.end),
+        }
+    };
     RankPlan {
-        heads: unless_gathered.of(model.heads),
-        kv_heads: unless_gathered.of(model.kv_heads),
-        intermediate: unless_gathered.of(model.intermediate),
-        expert_intermediate: block.of(whole.expert_intermediate.end),
+        layer_shards: model.layers.iter().map(of_layer).collect(),
         vocab: if splits_head { block.of(model.vocab) } else { 0..model.vocab },
         block,
-        ..whole
+        ..RankPlan::whole(model)
     }
 }
 
 fn invariant_shards(model: &Description, world_size: usize) -> Vec<RankPlan> {
-    let attention = heads(model.heads, model.heads_per_kv(), world_size);
-    let linear = model.linear_attention;
-    let linear = linear.map(|it| heads(it.value_heads, it.values_per_key(), world_size));
-    let rank_plan = |(rank, [heads, kv_heads]): (usize, [Range<usize>; 2])| {
-        let [linear_heads, linear_key_heads] =
-            linear.as_ref().map(|all| all[rank].clone()).unwrap_or_default();
-        let expert_rows = model.experts.map(|it| rows(it.intermediate, rank, world_size));
-        RankPlan {
-            heads,
-            kv_heads,
-            linear_heads,
-            linear_key_heads,
-            intermediate: rows(model.intermediate, rank, world_size),
-            expert_intermediate: expert_rows.unwrap_or_default(),
-            hidden: rows(model.hidden, rank, world_size),
-            vocab: rows(model.vocab, rank, world_size),
-            ..RankPlan::whole(model)
-        }
+    let layers = Vec::from_iter(model.layers.iter().map(|it| invariant_layer(it, world_size)));
+    let rank_plan = |rank: usize| RankPlan {
+        layer_shards: layers.iter().map(|shards| shards[rank].clone()).collect(),
+        hidden: rows(model.hidden, rank, world_size),
+        vocab: rows(model.vocab, rank, world_size),
+        ..RankPlan::whole(model)
     };
-    attention.into_iter().enumerate().map(rank_plan).collect()
+    (0..world_size).map(rank_plan).collect()
+}
+
+fn invariant_layer(layer: &Layer, world_size: usize) -> Vec<LayerShard> {
+    let [count, kv_count] = layer.mixer.heads();
+    let shard = |(rank, [heads, kv_heads]): (usize, [Range<usize>; 2])| {
+        let of = |mlp: Option<&Mlp>| mlp.map_or(0..0, |it| rows(it.intermediate, rank, world_size));
+        let expert_intermediate = of(layer.experts().map(|experts| &experts.mlp));
+        LayerShard { heads, kv_heads, intermediate: of(layer.mlp()), expert_intermediate }
+    };
+    heads(count, count / kv_count, world_size).into_iter().enumerate().map(shard).collect()
 }
 
 /// The widest block sets the pace, so the early ranks all take that width and the last take what

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crynux_protocol::description::{DType, Description, Positions};
+use crynux_protocol::description::{DType, Description};
 use crynux_protocol::draft::Speculation;
 use crynux_protocol::links::LinkSpeed;
 use crynux_protocol::plan::{Mode, Plan};
@@ -75,7 +75,7 @@ impl PlanInputs<'_> {
         let options = PlanOptions { drafter: Some(Arc::new(drafter.clone())), ..options.clone() };
         let plan = self.with_results_of(plain, &options)?;
         let (context, learned) = (plan.context, drafter.max_positions);
-        match drafter.positions == Positions::Learned && context > learned {
+        match drafter.has_learned_positions && context > learned {
             true => Err(PlanError::ContextPastDraftPositions { context, learned }),
             false => Ok(plan),
         }

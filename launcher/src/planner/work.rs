@@ -20,14 +20,10 @@ impl RankCost {
         let shards = rank.shards(model, plan.numerics);
         // The size of the weights that so many tokens use, if they choose experts at random.
         let used_by = |tokens: usize, size: &dyn Fn(&Shard) -> u64| {
-            let skipped = model.experts.map_or(0.0, |it| 1.0 - it.active as f64 / it.count as f64);
             let used = shards.iter().filter(|shard| shard.tensor.id.layer.is_some()).map(|shard| {
-                let chance = if shard.tensor.id.part.is_of_expert() {
-                    1.0 - skipped.powi(tokens as i32)
-                } else {
-                    1.0
-                };
-                size(shard) as f64 * chance
+                let experts = model.experts_of(shard.tensor.id);
+                let skipped = experts.map_or(0.0, |it| 1.0 - it.active as f64 / it.count as f64);
+                size(shard) as f64 * (1.0 - skipped.powi(tokens as i32))
             });
             used.sum::<f64>() as u64
         };
@@ -38,13 +34,13 @@ impl RankCost {
         let head = head.map(|head| Shard { rows: rank.vocab.clone(), ..head.clone() });
         let (head, head_bytes) = head.map_or((0, 0), |head| (head.elements(), bytes(&head)));
         let cache_dtype = plan.paging.map(|paging| paging.dtype).unwrap_or_default();
-        let token_bytes =
-            2 * rank.kv_heads.len() * cache_dtype.head_bytes(model.head_dim, plan.dtype);
         let (mut cache, mut attention) = (0, 0.0);
-        for layer in model.layers[rank.layers.clone()].iter().filter(|layer| !layer.is_linear) {
-            let window = layer.window.unwrap_or(usize::MAX);
-            cache += token_bytes * window.min(prompt + new / 2);
-            attention += (4 * rank.heads.len() * model.head_dim * prompt) as f64
+        for index in rank.layers.clone() {
+            let Some(layer) = model.layers[index].attention() else { continue };
+            let (own, window) = (&rank.layer_shards[index], layer.window.unwrap_or(usize::MAX));
+            let head_bytes = cache_dtype.head_bytes(layer.head_dim, plan.dtype);
+            cache += 2 * own.kv_heads.len() * head_bytes * window.min(prompt + new / 2);
+            attention += (4 * own.heads.len() * layer.head_dim * prompt) as f64
                 * window.min(prompt / 2) as f64;
         }
         let per_token = used_by(1, &Shard::elements);

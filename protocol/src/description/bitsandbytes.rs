@@ -100,10 +100,7 @@ impl Part {
     /// Whether transformers makes this part of a layer a linear module, and so quantises it.
     /// Routers and experts are plain parameters there.
     fn is_linear_module(self) -> bool {
-        use Part::*;
-        matches!(self, Query | Key | Value | QueryKeyValue | AttentionOutput)
-            || matches!(self, LinearQuery | LinearKey | LinearValue | LinearGate | LinearOutput)
-            || matches!(self, Beta | TimeStep | Gate | Up | Down | SharedGate)
+        self.is_projection() || self == Self::SharedGate
     }
 }
 

@@ -2,7 +2,9 @@
 
 mod bitsandbytes;
 mod dtype;
+mod feed_forward;
 mod format;
+mod mixer;
 mod packing;
 mod positions;
 mod tensors;
@@ -12,9 +14,11 @@ use serde::{Deserialize, Serialize};
 
 pub use bitsandbytes::{Bitsandbytes, FourBit, QuantType, Threshold};
 pub use dtype::DType;
+pub use feed_forward::*;
 pub use format::*;
+pub use mixer::*;
 pub use packing::{Formats, Quantize};
-pub use positions::{Positions, Rope, RopeScaling};
+pub use positions::{Rope, RopeScaling};
 pub use tensors::{Part, TensorId, TensorSpec};
 pub use vision::*;
 
@@ -24,33 +28,19 @@ pub struct Description {
     pub family: String,
     pub vocab: usize,
     pub hidden: usize,
-    /// The intermediate size of a dense MLP or a shared expert; with neither, that of the experts.
-    pub intermediate: usize,
-    pub heads: usize,
-    pub kv_heads: usize,
-    pub head_dim: usize,
     /// The longest sequence that the model was made for.
     pub max_positions: usize,
     pub layers: Vec<Layer>,
     pub norm: Norm,
-    /// Whether each block's result is normalised too, before it joins the residual stream.
-    pub result_norms: bool,
     /// The factor on token embeddings. It is rounded to the model's dtype first.
     pub embedding_scale: Option<f64>,
-    pub positions: Positions,
-    /// The RoPE of sliding-window layers, where that differs.
-    pub window_rope: Option<Rope>,
-    pub activation: Activation,
-    /// Whether the MLP multiplies its activation by a second projection.
-    pub gated_mlp: bool,
+    /// Whether a table of `max_positions` rows is added to the embeddings.
+    pub has_learned_positions: bool,
+    /// The rotary settings that [`Attention::rope`] chooses from.
+    pub ropes: Vec<Rope>,
+    /// Soft-capping: a logit `x` becomes `cap × tanh(x / cap)`.
+    pub logit_cap: Option<f64>,
     pub layout: Layout,
-    /// Whether each query and key head is RMS-normalised before RoPE.
-    pub qk_norm: bool,
-    /// Whether each query head is followed by as many gates, whose sigmoid scales its result.
-    pub gated_attention: bool,
-    pub biases: Biases,
-    pub linear_attention: Option<LinearAttention>,
-    pub experts: Option<Experts>,
     pub vision: Option<Vision>,
     /// The matrices that are quantised.
     pub formats: Formats,
@@ -72,43 +62,15 @@ pub struct Description {
     pub declares_tied_head: bool,
 }
 
+/// A mixer and a feed-forward, each of which takes a norm of the residual stream and adds to it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layer {
-    /// How many positions a token attends to, itself included. `None` is all of them.
-    pub window: Option<usize>,
-    /// The scale of the attention scores.
-    pub attention_scale: f64,
-    /// Whether it has [`LinearAttention`] in place of attention over a cache.
-    pub is_linear: bool,
-    /// Whether it has [`Experts`] in place of one MLP.
-    pub is_sparse: bool,
-}
-
-/// The gated delta rule, after a causal convolution. A row keeps a state of fixed size: for each
-/// value head a float32 matrix, and for each channel its latest inputs.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LinearAttention {
-    /// There are as many query heads. Neighbouring value heads share one of each.
-    pub key_heads: usize,
-    pub value_heads: usize,
-    pub key_dim: usize,
-    pub value_dim: usize,
-    /// The convolution's kernel size.
-    pub taps: usize,
-}
-
-/// Gated MLPs, of which a router's softmax picks some for each token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Experts {
-    pub count: usize,
-    pub active: usize,
-    pub intermediate: usize,
-    /// Whether the chosen probabilities are scaled to a sum of 1.
-    pub renormalizes: bool,
-    /// Whether the routing weights stay in float32, and are not rounded to the model's dtype.
-    pub wide_weights: bool,
-    /// Whether every token also takes the layer's dense MLP, scaled by a sigmoid gate.
-    pub has_shared: bool,
+    pub mixer: Mixer,
+    pub feed_forward: FeedForward,
+    /// Whether each block's result is normalised too, before it joins the residual stream.
+    pub has_result_norms: bool,
+    /// Whether the residual stream is multiplied by a learned scalar at the end of the layer.
+    pub has_output_scale: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -120,13 +82,15 @@ pub struct Norm {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum NormKind {
     Rms,
+    /// The scale applies before any rounding.
+    RmsWide,
     /// The scale is one more than the stored weight, and applies before any rounding.
     RmsFromOne,
     /// Mean and variance, with a bias.
     Layer,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Activation {
     Silu,
     Gelu,
@@ -135,6 +99,12 @@ pub enum Activation {
     /// The tanh approximation as one operation.
     GeluTanh,
     Relu,
+    /// Only for a gated MLP: `gate × sigmoid(alpha × gate) × (up + 1)`, where the gate is at most
+    /// `limit`, and so is the magnitude of `up`.
+    ClampedSwiglu {
+        alpha: f64,
+        limit: f64,
+    },
 }
 
 /// How a checkpoint stores a layer's matrices.
@@ -149,32 +119,44 @@ pub enum Layout {
     Conv1d,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Biases {
-    pub qkv: bool,
-    pub attention_output: bool,
-    pub mlp: bool,
-}
-
 impl Description {
-    /// How many query heads share one KV head.
-    pub fn heads_per_kv(&self) -> usize {
-        self.heads / self.kv_heads
+    /// The attention of each layer that has it.
+    pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
+        self.layers.iter().filter_map(Layer::attention)
     }
 
-    pub fn rope(&self) -> Option<&Rope> {
-        match &self.positions {
-            Positions::Rotary(rope) => Some(rope),
-            Positions::Learned => None,
-        }
+    pub fn attentions_mut(&mut self) -> impl Iterator<Item = &mut Attention> {
+        self.layers.iter_mut().filter_map(|layer| match &mut layer.mixer {
+            Mixer::Attention(attention) => Some(attention),
+            Mixer::Linear(_) => None,
+        })
+    }
+
+    /// The layer whose heads a report names: the first with attention, if there is one.
+    pub fn first_attention(&self) -> usize {
+        self.layers.iter().position(|layer| layer.attention().is_some()).unwrap_or(0)
+    }
+
+    /// The experts, if the tensor belongs to one of them.
+    pub fn experts_of(&self, id: TensorId) -> Option<&Experts> {
+        self.layers[id.layer.filter(|_| id.part.is_of_expert())?].experts()
+    }
+
+    pub fn has_linear_attention(&self) -> bool {
+        self.layers.iter().any(|layer| layer.linear_attention().is_some())
+    }
+
+    pub fn has_experts(&self) -> bool {
+        self.layers.iter().any(|layer| layer.experts().is_some())
     }
 
     /// The prediction head that such a model may have: one more layer, with full attention.
     pub fn prediction_head(&self) -> Self {
-        let last = self.layers.last().map(|&it| Layer { window: None, is_linear: false, ..it });
+        let attention = self.attentions().last().map(|&it| Attention { window: None, ..it });
+        let layer = self.layers.last().zip(attention);
+        let layer = layer.map(|(&last, it)| Layer { mixer: Mixer::Attention(it), ..last });
         Self {
-            layers: Vec::from_iter(last),
-            linear_attention: None,
+            layers: Vec::from_iter(layer),
             vision: None,
             formats: Formats::default(),
             tied_head: false,
@@ -182,23 +164,44 @@ impl Description {
             ..self.clone()
         }
     }
-
-    /// Whether a layer has the matrices of a dense MLP.
-    pub fn has_dense_mlp(&self, layer: usize) -> bool {
-        !self.layers[layer].is_sparse || self.experts.is_some_and(|experts| experts.has_shared)
-    }
 }
 
 impl Layer {
-    /// Attention to every position, and one MLP.
-    pub fn plain(attention_scale: f64) -> Self {
-        Self { window: None, attention_scale, is_linear: false, is_sparse: false }
+    pub fn new(mixer: Mixer, feed_forward: FeedForward) -> Self {
+        Self { mixer, feed_forward, has_result_norms: false, has_output_scale: false }
     }
-}
 
-impl LinearAttention {
-    /// How many value heads share one key head.
-    pub fn values_per_key(&self) -> usize {
-        self.value_heads / self.key_heads
+    pub fn attention(&self) -> Option<&Attention> {
+        match &self.mixer {
+            Mixer::Attention(attention) => Some(attention),
+            Mixer::Linear(_) => None,
+        }
+    }
+
+    pub fn linear_attention(&self) -> Option<&LinearAttention> {
+        match &self.mixer {
+            Mixer::Linear(linear) => Some(linear),
+            Mixer::Attention(_) => None,
+        }
+    }
+
+    /// See [`Attention::window`].
+    pub fn window(&self) -> Option<usize> {
+        self.attention()?.window
+    }
+
+    /// The MLP that every token takes: the dense one, or the shared expert.
+    pub fn mlp(&self) -> Option<&Mlp> {
+        match &self.feed_forward {
+            FeedForward::Dense(mlp) => Some(mlp),
+            FeedForward::Experts(experts) => experts.shared.as_ref().map(|shared| &shared.mlp),
+        }
+    }
+
+    pub fn experts(&self) -> Option<&Experts> {
+        match &self.feed_forward {
+            FeedForward::Experts(experts) => Some(experts),
+            FeedForward::Dense(_) => None,
+        }
     }
 }

@@ -39,7 +39,7 @@ impl Quantize {
         let widest_group = 1 << depth.trailing_zeros().min(7);
         let (int8, bf16) = (Codes::Integer { bits: 8 }, Scale::Float(DType::BFloat16));
         match (self, part) {
-            (_, Part::Beta | Part::TimeStep) => None,
+            (_, Part::Beta | Part::TimeStep | Part::BetaTimeStep) => None,
             // An error in the head goes straight into the logits.
             (Self::Int8, _) | (_, Part::Head) => {
                 Some(Format::grouped(int8, widest_group, bf16, Offset::None))
@@ -91,12 +91,9 @@ impl Description {
     }
 
     fn can_pack(&self, tensor: &TensorSpec) -> bool {
-        use Part::*;
         let is_multiplied = match tensor.id.part {
-            Embedding | Head | Query | Key | Value | QueryKeyValue | AttentionOutput => true,
-            LinearQuery | LinearKey | LinearValue | LinearGate | LinearOutput => true,
-            Beta | TimeStep | Gate | Up | Down | InputProjection => true,
-            part => part.is_of_expert(),
+            Part::Embedding | Part::Head | Part::InputProjection => true,
+            part => part.is_projection() || part.is_of_expert(),
         };
         is_multiplied && !tensor.id.bias && self.depth_of(tensor).is_multiple_of(CHUNK_COLUMNS)
     }

@@ -1,13 +1,6 @@
-//! Position embeddings: learned, or rotary (RoPE) with its kinds of scaling.
+//! Rotary position embeddings (RoPE), and their kinds of scaling.
 
 use serde::{Deserialize, Serialize};
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub enum Positions {
-    Rotary(Rope),
-    /// A table of `max_positions` rows, added to the embeddings.
-    Learned,
-}
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Rope {
@@ -25,6 +18,11 @@ pub enum RopeScaling {
     None,
     Linear {
         factor: f64,
+    },
+    /// Linear scaling of the first `pairs`. The others have a frequency of 0.
+    Proportional {
+        factor: f64,
+        pairs: usize,
     },
     Llama3 {
         factor: f64,

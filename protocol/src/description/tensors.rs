@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Description, Experts, Layout, LinearAttention, NormKind, Positions, Vision};
+use super::{DType, Description, Layout, NormKind, Vision};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Part {
@@ -17,6 +17,7 @@ pub enum Part {
     QueryKeyValue,
     QueryNorm,
     KeyNorm,
+    Sinks,
     AttentionOutput,
     LinearQuery,
     LinearKey,
@@ -31,6 +32,10 @@ pub enum Part {
     Beta,
     /// Projects each head's time step, by which its state decays.
     TimeStep,
+    /// For each key head in turn: its queries, its keys, and its value heads' values and gates.
+    LinearInputs,
+    /// For each key head in turn: its value heads' betas, and their time steps.
+    BetaTimeStep,
     TimeStepBias,
     /// The logarithm of each head's decay rate (`A_log`).
     Decay,
@@ -43,12 +48,21 @@ pub enum Part {
     Up,
     Down,
     Router,
+    RouterNorm,
+    /// It stays in float32.
+    ChoiceBias,
+    ExpertScales,
+    ExpertNorm,
     ExpertGate,
     ExpertUp,
     ExpertDown,
     /// The shared expert's gate, `[1, hidden]`.
     SharedGate,
+    ExpertResultNorm,
+    SharedResultNorm,
     MlpResultNorm,
+    /// See [`super::Layer::has_output_scale`].
+    OutputScale,
     FinalNorm,
     Head,
     /// One of [`super::Vision::tensors`].
@@ -74,6 +88,19 @@ pub struct TensorId {
 impl Part {
     pub fn is_of_expert(self) -> bool {
         matches!(self, Self::ExpertGate | Self::ExpertUp | Self::ExpertDown)
+    }
+
+    /// Whether it is a projection of a mixer or of the MLP that every token takes.
+    pub fn is_projection(self) -> bool {
+        use Part::*;
+        matches!(self, Query | Key | Value | QueryKeyValue | AttentionOutput | Gate | Up | Down)
+            || matches!(self, LinearQuery | LinearKey | LinearValue | LinearGate | LinearOutput)
+            || matches!(self, LinearInputs | Beta | TimeStep | BetaTimeStep)
+    }
+
+    /// What a rank keeps it in, unless it is quantised.
+    pub fn dtype(self, model: DType) -> DType {
+        if self == Self::ChoiceBias { DType::Float32 } else { model }
     }
 }
 
@@ -117,7 +144,7 @@ impl Description {
 
     /// The tensors of some layers, and all those that belong to none.
     pub fn tensors_with(&self, layers: Range<usize>) -> Vec<TensorSpec> {
-        let mut list = TensorList { model: self, layer: None, tensors: Vec::new() };
+        let mut list = TensorList { model: self, layer: None, item: 0, tensors: Vec::new() };
         for (item, (_, shape)) in self.vision.iter().flat_map(Vision::tensors).enumerate() {
             list.tensors.push(TensorSpec { id: TensorId::item(None, Part::Vision, item), shape });
         }
@@ -128,7 +155,7 @@ impl Description {
         } else {
             list.weight(Part::Embedding, &[self.vocab, self.hidden]);
         }
-        if self.positions == Positions::Learned {
+        if self.has_learned_positions {
             list.weight(Part::PositionEmbedding, &[self.max_positions, self.hidden]);
         }
         layers.for_each(|layer| list.add_layer(layer));
@@ -145,110 +172,39 @@ impl Description {
     }
 }
 
-struct TensorList<'a> {
-    model: &'a Description,
+pub(super) struct TensorList<'a> {
+    pub model: &'a Description,
     layer: Option<usize>,
+    /// See [`TensorId::item`].
+    pub item: usize,
     tensors: Vec<TensorSpec>,
 }
 
 impl TensorList<'_> {
     fn add_layer(&mut self, index: usize) {
-        let (model, layer) = (self.model, self.model.layers[index]);
+        let layer = self.model.layers[index];
         self.layer = Some(index);
         self.norm(Part::AttentionNorm);
-        match model.linear_attention.filter(|_| layer.is_linear) {
-            Some(linear) => self.linear_attention(linear),
-            None => self.attention(),
-        }
+        layer.mixer.list(self);
         self.norm(Part::MlpNorm);
-        if model.has_dense_mlp(index) {
-            self.mlp();
-        }
-        if let Some(experts) = model.experts.filter(|_| layer.is_sparse) {
-            self.experts(experts);
-        }
-        if model.result_norms {
+        layer.feed_forward.list(self);
+        if layer.has_result_norms {
             self.norm(Part::AttentionResultNorm);
             self.norm(Part::MlpResultNorm);
         }
-    }
-
-    fn linear_attention(&mut self, linear: LinearAttention) {
-        let LinearAttention { key_heads, value_heads, key_dim, value_dim, taps } = linear;
-        let (hidden, keys, values) =
-            (self.model.hidden, key_heads * key_dim, value_heads * value_dim);
-        for (projection, convolution, channels) in [
-            (Part::LinearQuery, Part::QueryConv, keys),
-            (Part::LinearKey, Part::KeyConv, keys),
-            (Part::LinearValue, Part::ValueConv, values),
-        ] {
-            self.weight(projection, &[channels, hidden]);
-            self.weight(convolution, &[channels, taps]);
-        }
-        self.weight(Part::LinearGate, &[values, hidden]);
-        self.weight(Part::Beta, &[value_heads, hidden]);
-        self.weight(Part::TimeStep, &[value_heads, hidden]);
-        self.weight(Part::TimeStepBias, &[value_heads]);
-        self.weight(Part::Decay, &[value_heads]);
-        self.weight(Part::LinearNorm, &[value_dim]);
-        self.weight(Part::LinearOutput, &[hidden, values]);
-    }
-
-    fn experts(&mut self, Experts { count, intermediate, has_shared, .. }: Experts) {
-        let (layer, hidden) = (self.layer, self.model.hidden);
-        self.weight(Part::Router, &[count, hidden]);
-        if has_shared {
-            self.weight(Part::SharedGate, &[1, hidden]);
-        }
-        let (up, down) = ([intermediate, hidden], [hidden, intermediate]);
-        let parts = [(Part::ExpertGate, up), (Part::ExpertUp, up), (Part::ExpertDown, down)];
-        for expert in 0..count {
-            self.tensors.extend(parts.map(|(part, shape)| TensorSpec {
-                id: TensorId::item(layer, part, expert),
-                shape: shape.to_vec(),
-            }));
+        if layer.has_output_scale {
+            self.weight(Part::OutputScale, &[1]);
         }
     }
 
-    fn attention(&mut self) {
-        let model = self.model;
-        let queries = model.heads * model.head_dim;
-        let keys = model.kv_heads * model.head_dim;
-        let gated = queries * (1 + usize::from(model.gated_attention));
-        let projections: &[_] = match model.layout {
-            Layout::Linear | Layout::Joined => {
-                &[(Part::Query, gated), (Part::Key, keys), (Part::Value, keys)]
-            }
-            Layout::Conv1d => &[(Part::QueryKeyValue, queries + 2 * keys)],
-        };
-        for &(part, outputs) in projections {
-            self.projection(part, model.hidden, outputs, model.biases.qkv);
-        }
-        if model.qk_norm {
-            self.weight(Part::QueryNorm, &[model.head_dim]);
-            self.weight(Part::KeyNorm, &[model.head_dim]);
-        }
-        let biased = model.biases.attention_output;
-        self.projection(Part::AttentionOutput, queries, model.hidden, biased);
-    }
-
-    fn mlp(&mut self) {
-        let Description { hidden, intermediate, biases, .. } = *self.model;
-        if self.model.gated_mlp {
-            self.projection(Part::Gate, hidden, intermediate, biases.mlp);
-        }
-        self.projection(Part::Up, hidden, intermediate, biases.mlp);
-        self.projection(Part::Down, intermediate, hidden, biases.mlp);
-    }
-
-    fn norm(&mut self, part: Part) {
+    pub fn norm(&mut self, part: Part) {
         self.weight(part, &[self.model.hidden]);
         if self.model.norm.kind == NormKind::Layer {
             self.bias(part, self.model.hidden);
         }
     }
 
-    fn projection(&mut self, part: Part, inputs: usize, outputs: usize, biased: bool) {
+    pub fn projection(&mut self, part: Part, inputs: usize, outputs: usize, biased: bool) {
         match self.model.layout {
             Layout::Linear | Layout::Joined => self.weight(part, &[outputs, inputs]),
             Layout::Conv1d => self.weight(part, &[inputs, outputs]),
@@ -258,13 +214,13 @@ impl TensorList<'_> {
         }
     }
 
-    fn weight(&mut self, part: Part, shape: &[usize]) {
-        let id = TensorId::weight(self.layer, part);
+    pub fn weight(&mut self, part: Part, shape: &[usize]) {
+        let id = TensorId::item(self.layer, part, self.item);
         self.tensors.push(TensorSpec { id, shape: shape.to_vec() });
     }
 
     fn bias(&mut self, part: Part, size: usize) {
-        let id = TensorId::bias(self.layer, part);
+        let id = TensorId { bias: true, ..TensorId::item(self.layer, part, self.item) };
         self.tensors.push(TensorSpec { id, shape: vec![size] });
     }
 }

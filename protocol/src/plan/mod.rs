@@ -14,7 +14,7 @@ pub use self::memory::MemoryParts;
 pub use self::numerics::{KvCache, Numerics, Transformers};
 pub use self::paging::{CacheDType, Paging, PerPool, Pool, SLAB_PAGES};
 pub use self::shards::Shard;
-use crate::description::{DType, Description};
+use crate::description::{DType, Description, Layer};
 use crate::draft::{DrafterKind, DrafterShard, Speculation};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -68,14 +68,8 @@ pub struct RankPlan {
     /// The index of the rank's device among those that the planner was given.
     pub slot: usize,
     pub layers: Range<usize>,
-    pub heads: Range<usize>,
-    pub kv_heads: Range<usize>,
-    /// The value heads of linear attention, and the key heads that they need.
-    pub linear_heads: Range<usize>,
-    pub linear_key_heads: Range<usize>,
-    pub intermediate: Range<usize>,
-    /// The intermediate range of each expert. Every rank holds a shard of all experts.
-    pub expert_intermediate: Range<usize>,
+    /// The rank's shard of each of the model's layers, of which it holds those in `layers`.
+    pub layer_shards: Vec<LayerShard>,
     /// The outputs of attention and of the MLP that the rank computes. Under `reference` it
     /// computes a partial sum of each.
     pub hidden: Range<usize>,
@@ -96,6 +90,31 @@ pub struct RankPlan {
     pub memory_bytes: u64,
     /// What that is the sum of.
     pub memory_parts: MemoryParts,
+}
+
+/// A rank's part of a layer. A range is empty where the layer has no such thing.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct LayerShard {
+    /// Query heads, or the value heads of linear attention.
+    pub heads: Range<usize>,
+    /// The KV heads or key heads that those need.
+    pub kv_heads: Range<usize>,
+    /// The intermediate range of the dense MLP or the shared expert.
+    pub intermediate: Range<usize>,
+    /// The intermediate range of each expert. Every rank holds a shard of all experts.
+    pub expert_intermediate: Range<usize>,
+}
+
+impl LayerShard {
+    pub fn whole(layer: &Layer) -> Self {
+        let [heads, kv_heads] = layer.mixer.heads();
+        Self {
+            heads: 0..heads,
+            kv_heads: 0..kv_heads,
+            intermediate: 0..layer.mlp().map_or(0, |mlp| mlp.intermediate),
+            expert_intermediate: 0..layer.experts().map_or(0, |it| it.mlp.intermediate),
+        }
+    }
 }
 
 /// Part `index` of `count` equal parts.
@@ -158,12 +177,7 @@ impl RankPlan {
         Self {
             slot: 0,
             layers: 0..model.layers.len(),
-            heads: 0..model.heads,
-            kv_heads: 0..model.kv_heads,
-            linear_heads: 0..model.linear_attention.map_or(0, |linear| linear.value_heads),
-            linear_key_heads: 0..model.linear_attention.map_or(0, |linear| linear.key_heads),
-            intermediate: 0..model.intermediate,
-            expert_intermediate: 0..model.experts.map_or(0, |experts| experts.intermediate),
+            layer_shards: model.layers.iter().map(LayerShard::whole).collect(),
             hidden: 0..model.hidden,
             vocab: 0..model.vocab,
             block: Block::WHOLE,

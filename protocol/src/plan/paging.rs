@@ -88,8 +88,8 @@ pub struct Paging {
 
 impl Paging {
     pub fn pool_of(&self, layer: &Layer) -> Pool {
-        match layer.window.and(self.window) {
-            _ if layer.is_linear => Pool::States,
+        match layer.window().and(self.window) {
+            _ if layer.linear_attention().is_some() => Pool::States,
             Some(_) => Pool::WindowPages,
             None => Pool::Pages,
         }

@@ -2,8 +2,8 @@
 
 use std::ops::Range;
 
-use super::{Numerics, RankPlan};
-use crate::description::{DType, Description, Layout, Part, TensorId, TensorSpec};
+use super::{LayerShard, Numerics, RankPlan};
+use crate::description::{DType, Description, Layout, Mixer, Part, TensorId, TensorSpec};
 
 /// The block of a tensor that one rank holds. A vector is a matrix of one column. A rank's block of
 /// a fused matmul may miss one of its parts, whose shard then has no rows.
@@ -28,7 +28,7 @@ impl Shard {
         }
         match model.formats.get(self.tensor.id) {
             Some(format) => format.bytes(self.elements() as usize / depth, depth),
-            None => self.elements() * dtype.bytes() as u64,
+            None => self.elements() * self.tensor.id.part.dtype(dtype).bytes() as u64,
         }
     }
 }
@@ -60,10 +60,10 @@ impl RankPlan {
             _ => (&mut rows, &mut columns),
         };
         let own = match numerics {
-            Numerics::Reference => self.gathered_outputs(model, part, outputs.len()),
+            Numerics::Reference => self.gathered_outputs(model, tensor.id, outputs.len()),
             Numerics::Invariant => None,
         };
-        match (own.or_else(|| self.outputs(model, numerics, part)), part) {
+        match (own.or_else(|| self.outputs(model, numerics, tensor.id)), part) {
             (Some(own), _) => *outputs = own,
             // These are row-parallel, and each rank adds the whole bias after the all-reduce.
             (None, Part::AttentionOutput | Part::Down | Part::ExpertDown) if !bias => {
@@ -76,36 +76,21 @@ impl RankPlan {
     }
 
     /// The outputs that follow from the rank's heads and ranges.
-    fn outputs(&self, model: &Description, numerics: Numerics, part: Part) -> Option<Range<usize>> {
-        let of = |heads: &Range<usize>, width: usize| heads.start * width..heads.end * width;
-        let linear = model.linear_attention;
-        Some(match part {
-            Part::Query => {
-                of(&self.heads, model.head_dim * (1 + usize::from(model.gated_attention)))
-            }
-            Part::Key | Part::Value => of(&self.kv_heads, model.head_dim),
-            Part::LinearQuery | Part::LinearKey | Part::QueryConv | Part::KeyConv => {
-                of(&self.linear_key_heads, linear?.key_dim)
-            }
-            Part::LinearValue | Part::ValueConv | Part::LinearGate => {
-                of(&self.linear_heads, linear?.value_dim)
-            }
-            Part::Beta | Part::TimeStep | Part::TimeStepBias | Part::Decay => {
-                self.linear_heads.clone()
-            }
-            Part::Gate | Part::Up => self.intermediate.clone(),
-            Part::ExpertGate | Part::ExpertUp => self.expert_intermediate.clone(),
+    fn outputs(
+        &self,
+        model: &Description,
+        numerics: Numerics,
+        id: TensorId,
+    ) -> Option<Range<usize>> {
+        let is_invariant = numerics == Numerics::Invariant;
+        Some(match id.part {
             Part::Head => self.vocab.clone(),
             Part::InputProjection => self.hidden.clone(),
-            Part::Embedding if model.tied_head && numerics == Numerics::Reference => {
-                self.vocab.clone()
+            Part::Embedding if model.tied_head && !is_invariant => self.vocab.clone(),
+            Part::AttentionOutput | Part::LinearOutput | Part::Down | Part::ExpertDown => {
+                is_invariant.then(|| self.hidden.clone())?
             }
-            Part::AttentionOutput | Part::LinearOutput | Part::Down | Part::ExpertDown
-                if numerics == Numerics::Invariant =>
-            {
-                self.hidden.clone()
-            }
-            _ => return None,
+            part => self.layer_shards[id.layer?].outputs(&model.layers[id.layer?].mixer, part)?,
         })
     }
 
@@ -113,29 +98,57 @@ impl RankPlan {
     fn gathered_outputs(
         &self,
         model: &Description,
-        part: Part,
+        id: TensorId,
         size: usize,
     ) -> Option<Range<usize>> {
-        let (queries, keys) = (model.heads * model.head_dim, model.kv_heads * model.head_dim);
-        let (linear_keys, linear_values) = model.linear_attention.map_or((0, 0), |linear| {
-            (linear.key_heads * linear.key_dim, linear.value_heads * linear.value_dim)
-        });
-        let (heads, channels) = (queries + 2 * keys, 2 * linear_keys + linear_values);
-        let (before, total) = match part {
-            Part::LinearQuery => (0, channels),
-            Part::LinearKey => (linear_keys, channels),
-            Part::LinearValue => (2 * linear_keys, channels),
-            Part::LinearGate | Part::Beta | Part::TimeStep | Part::LinearOutput => (0, size),
-            _ if model.layout != Layout::Joined => return None,
-            Part::Query => (0, heads),
-            Part::Key => (queries, heads),
-            Part::Value => (queries + keys, heads),
-            Part::Gate => (0, 2 * size),
-            Part::Up => (size, 2 * size),
+        use Part::*;
+        let (queries, keys, values) = match model.layers[id.layer?].mixer {
+            Mixer::Attention(it) => {
+                (it.heads * it.head_dim, it.kv_heads * it.head_dim, it.kv_heads * it.head_dim)
+            }
+            Mixer::Linear(it) => (
+                it.key_heads * it.key_dim,
+                it.key_heads * it.key_dim,
+                it.value_heads * it.value_dim,
+            ),
+        };
+        let is_joined = model.layout == Layout::Joined;
+        let (before, total) = match (id.part, is_joined) {
+            (LinearQuery, _) | (Query, true) => (0, queries + keys + values),
+            (LinearKey, _) | (Key, true) => (queries, queries + keys + values),
+            (LinearValue, _) | (Value, true) => (queries + keys, queries + keys + values),
+            (LinearGate | LinearInputs | Beta | TimeStep | BetaTimeStep | LinearOutput, _) => {
+                (0, size)
+            }
+            (Gate, true) => (0, 2 * size),
+            (Up, true) => (size, 2 * size),
             _ => return None,
         };
         let Range { start, end } = self.block.of(total);
         let within = |row: usize| row.saturating_sub(before).min(size);
         Some(within(start)..within(end))
+    }
+}
+
+impl LayerShard {
+    fn outputs(&self, mixer: &Mixer, part: Part) -> Option<Range<usize>> {
+        use Part::*;
+        let (own, rows_each) = match (mixer, part) {
+            (_, Gate | Up) => (&self.intermediate, 1),
+            (_, ExpertGate | ExpertUp) => (&self.expert_intermediate, 1),
+            (_, Sinks | Beta | TimeStep | TimeStepBias | Decay) => (&self.heads, 1),
+            (Mixer::Attention(it), Query) => (&self.heads, it.query_rows()),
+            (Mixer::Attention(it), Key | Value) => (&self.kv_heads, it.head_dim),
+            (Mixer::Linear(it), LinearQuery | LinearKey | QueryConv | KeyConv) => {
+                (&self.kv_heads, it.key_dim)
+            }
+            (Mixer::Linear(it), LinearValue | ValueConv | LinearGate) => {
+                (&self.heads, it.value_dim)
+            }
+            (Mixer::Linear(it), LinearInputs) => (&self.kv_heads, it.input_rows()),
+            (Mixer::Linear(it), BetaTimeStep) => (&self.kv_heads, 2 * it.values_per_key()),
+            _ => return None,
+        };
+        Some(own.start * rows_each..own.end * rows_each)
     }
 }

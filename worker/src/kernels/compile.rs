@@ -53,6 +53,11 @@ impl Build {
         self
     }
 
+    /// Whether both have the same macros.
+    pub fn defines_the_same(&self, other: &Self) -> bool {
+        self.options == other.options
+    }
+
     pub fn runs_on(&self, card: Card) -> Result<bool> {
         Ok(card.architecture()? >= self.min_architecture)
     }
@@ -65,6 +70,10 @@ impl Build {
     pub fn define(mut self, name: &str, value: impl Display) -> Self {
         self.options.push(format!("-D{name}={value}"));
         self
+    }
+
+    pub fn define_float(self, name: &str, value: f64) -> Self {
+        self.define(name, format!("{:e}f", value as f32))
     }
 
     /// Compiles the sources in parallel, and loads them.

@@ -37,6 +37,9 @@ pub fn normalize(input: &Tensor, norm: Norm, scale: &WeightAndBias) -> Result<Te
     let unit = wide.f_mul(&mean_square(&wide)?.f_add_scalar(norm.epsilon)?.f_rsqrt()?)?;
     Ok(match norm.kind {
         NormKind::RmsFromOne => unit.f_mul(weight)?.f_to_kind(input.kind())?,
+        NormKind::RmsWide => {
+            unit.f_mul(&weight.f_to_kind(Kind::Float)?)?.f_to_kind(input.kind())?
+        }
         _ => weight.f_mul(&unit.f_to_kind(input.kind())?)?,
     })
 }
@@ -51,6 +54,10 @@ pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
         Activation::Gelu => input.f_gelu("none")?,
         Activation::GeluTanh => input.f_gelu("tanh")?,
         Activation::Relu => input.f_relu()?,
+        Activation::ClampedSwiglu { alpha, limit } => {
+            let gate = input.f_clamp_max(limit)?;
+            gate.f_mul(&gate.f_mul_scalar(alpha)?.f_sigmoid()?)?
+        }
         Activation::GeluNew => {
             let cubic = input.f_add(&input.f_pow_tensor_scalar(3.0)?.f_mul_scalar(0.044715)?)?;
             let step = cubic.f_mul_scalar((2.0 / PI).sqrt())?.f_tanh()?.f_add_scalar(1.0)?;
@@ -62,5 +69,15 @@ pub fn activate(input: &Tensor, activation: Activation) -> Result<Tensor> {
 /// Multiplies the activation of each row's first half by its second.
 pub fn gate_halves(both: &Tensor, activation: Activation) -> Result<Tensor> {
     let halves = both.f_chunk(2, -1)?;
-    Ok(activate(&halves[0], activation)?.f_mul(&halves[1])?)
+    gate(&halves[0], &halves[1], activation)
+}
+
+pub fn gate(gate: &Tensor, up: &Tensor, activation: Activation) -> Result<Tensor> {
+    let activated = activate(gate, activation)?;
+    Ok(match activation {
+        Activation::ClampedSwiglu { limit, .. } => {
+            up.f_clamp(-limit, limit)?.f_add_scalar(1)?.f_mul(&activated)?
+        }
+        _ => activated.f_mul(up)?,
+    })
 }

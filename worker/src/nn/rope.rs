@@ -21,17 +21,22 @@ impl RopeFrequencies {
     /// Chooses LongRoPE's long factors if the job's `uses_long_rope` says so.
     pub fn new(rope: &Rope, uses_long_rope: bool, device: Device) -> Result<Self> {
         let dimensions = rope.dimensions;
-        let periods_on = |device| {
-            let pairs =
-                Tensor::f_arange_start_step(0, dimensions as i64, 2, (Kind::Float, device))?;
+        let periods_on = |device, end: usize| {
+            let pairs = Tensor::f_arange_start_step(0, end as i64, 2, (Kind::Float, device))?;
             Tensor::f_pow_scalar(rope.theta, &pairs.f_div_scalar(dimensions as i64)?)
         };
-        let periods = periods_on(Device::Cpu)?;
+        let periods = periods_on(Device::Cpu, dimensions)?;
         let plain = periods.f_reciprocal()?;
         let mut mscale = 1.0;
         let inv_freq = match rope.scaling {
             RopeScaling::None => plain,
             RopeScaling::Linear { factor } => plain.f_div_scalar(factor)?,
+            RopeScaling::Proportional { factor, pairs } => {
+                // libtorch's last bit depends on how many powers it takes at once.
+                let turning = periods_on(Device::Cpu, 2 * pairs)?.f_reciprocal()?;
+                let still = (dimensions / 2 - pairs) as i64;
+                turning.f_constant_pad_nd([0, still])?.f_div_scalar(factor)?
+            }
             RopeScaling::Llama3 {
                 factor,
                 low_freq_factor,
@@ -51,7 +56,7 @@ impl RopeFrequencies {
                     if uses_long_rope { (long, device) } else { (short, Device::Cpu) };
                 let factors =
                     Tensor::f_from_slice(factors)?.f_to_kind(Kind::Float)?.f_to(factors_device)?;
-                factors.f_mul(&periods_on(factors_device)?)?.f_reciprocal()?
+                factors.f_mul(&periods_on(factors_device, dimensions)?)?.f_reciprocal()?
             }
             RopeScaling::Yarn {
                 factor,

@@ -126,7 +126,8 @@ impl<'a> Loader<'a> {
     /// `None` if the model or this rank has no such tensor.
     pub fn take(&mut self, id: TensorId) -> Result<Option<Tensor>> {
         let Some(shard) = self.hand_out(id) else { return Ok(None) };
-        let matrix = self.empty(shard.rows.len(), shard.columns.len())?;
+        let matrix =
+            self.empty(id.part.dtype(self.dtype), shard.rows.len(), shard.columns.len())?;
         self.fill(&shard, matrix.shallow_clone())?;
         let shape: Vec<_> = shard.tensor.shape.iter().map(|&size| size as i64).collect();
         Ok(Some(match shape.len() {
@@ -156,7 +157,8 @@ impl<'a> Loader<'a> {
             false => (block.rows.len(), block.columns.len()),
         };
         let rows = blocks.iter().map(|block| size(block).0).sum();
-        let matrix = self.empty(rows, blocks.first().map_or(0, |block| size(block).1))?;
+        let columns = blocks.first().map_or(0, |block| size(block).1);
+        let matrix = self.empty(self.dtype, rows, columns)?;
         let mut first = 0;
         for block in &blocks {
             let rows = size(block).0 as i64;
@@ -206,8 +208,8 @@ impl<'a> Loader<'a> {
         Ok(self.files.get_or_init(|| files))
     }
 
-    fn empty(&self, rows: usize, columns: usize) -> Result<Tensor> {
-        self.target.empty(&[rows, columns], kind_of(self.dtype))
+    fn empty(&self, dtype: DType, rows: usize, columns: usize) -> Result<Tensor> {
+        self.target.empty(&[rows, columns], kind_of(dtype))
     }
 
     fn fill(&self, shard: &Shard, matrix: Tensor) -> Result<()> {

@@ -67,11 +67,12 @@ pub fn attention_scale(head_dim: usize) -> f64 {
     (head_dim as f64).powf(std::hint::black_box(-0.5))
 }
 
-pub fn require_divisible_heads(hidden: usize, heads: usize) -> Result<(), Unsupported> {
-    if hidden.is_multiple_of(heads) {
+pub fn require_divisible_heads(model: &Description) -> Result<(), Unsupported> {
+    let hidden = model.hidden;
+    let Some(odd) = model.attentions().find(|it| !hidden.is_multiple_of(it.heads)) else {
         return Ok(());
-    }
-    let what = format!("a hidden size of {hidden} with {heads} attention heads");
+    };
+    let what = format!("a hidden size of {hidden} with {} attention heads", odd.heads);
     Err(Unsupported::new(what, "the heads must divide it"))
 }
 

@@ -1,6 +1,6 @@
 //! Gemma 3, without its vision tower.
 
-use crynux_protocol::description::{Description, Norm, NormKind, Rope};
+use crynux_protocol::description::{Description, Norm, NormKind};
 use serde_json::{Map, Value, json};
 
 use super::common::{
@@ -49,31 +49,27 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
     let mut global = filled.clone();
     global.extend(rope_keys(Fields(&filled), "full_attention", "rope_theta", "rope_scaling")?);
     let config = Fields(&global);
-    let mut model = llama_like::describe(config)?;
-    require_divisible_heads(model.hidden, model.heads)?;
+    let mut model = llama_like::describe(config, llama_like::normed_attention(config)?)?;
+    require_divisible_heads(&model)?;
 
     let window = config.size("sliding_window", 4096, MAX_POSITIONS)?;
     let scale = attention_scale(config.size("query_pre_attn_scalar", 256, MAX_POSITIONS)?);
     let period = config.size("sliding_window_pattern", 6, MAX_LAYERS)?;
     let is_sliding = layer_types(config, model.layers.len(), "sliding_attention", period)?;
-    for (layer, is_sliding) in model.layers.iter_mut().zip(is_sliding) {
-        (layer.window, layer.attention_scale) = (is_sliding.then_some(window), scale);
+    let local = rope_keys(Fields(&filled), "sliding_attention", "rope_local_base_freq", "")?;
+    model.ropes.push(rope::read(Fields(&local), model.max_positions, model.ropes[0].dimensions)?);
+    for (attention, is_sliding) in model.attentions_mut().zip(is_sliding) {
+        (attention.window, attention.scale) = (is_sliding.then_some(window), scale);
+        attention.rope = Some(usize::from(is_sliding));
     }
+    let activation = activation(config, "hidden_activation", "gelu_pytorch_tanh")?;
+    llama_like::dense_mlps(&mut model).for_each(|mlp| mlp.activation = activation);
+    model.layers.iter_mut().for_each(|layer| layer.has_result_norms = true);
     Ok(Description {
         norm: Norm { kind: NormKind::RmsFromOne, ..model.norm },
-        result_norms: true,
         embedding_scale: Some((model.hidden as f64).sqrt()),
-        window_rope: Some(local_rope(Fields(&filled), &model)?),
-        activation: activation(config, "hidden_activation", "gelu_pytorch_tanh")?,
-        qk_norm: true,
-        biases: llama_like::attention_biases(config)?,
         ..model
     })
-}
-
-fn local_rope(config: Fields, model: &Description) -> Result<Rope, Unsupported> {
-    let keys = rope_keys(config, "sliding_attention", "rope_local_base_freq", "")?;
-    rope::read(Fields(&keys), model.max_positions, model.head_dim)
 }
 
 /// The RoPE settings of one layer type, as the keys of a model that has only one type.

@@ -1,6 +1,8 @@
 //! GPT-2.
 
-use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
+use crynux_protocol::description::{
+    Attention, Description, FeedForward, Layer, Layout, Mixer, Mlp, Norm, NormKind,
+};
 
 use super::common::{activation, attention_scale, forbid_sliding_window, require_divisible_heads};
 use super::registry::{Family, FamilyCompat};
@@ -27,38 +29,42 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
     };
     let hidden = size("n_embd", "hidden_size", 768, MAX_HIDDEN)?;
     let heads = size("n_head", "num_attention_heads", 12, MAX_HEADS)?;
-    require_divisible_heads(hidden, heads)?;
     let head_dim = hidden / heads;
 
     let scaled = config.flag("scale_attn_weights", true)?;
     let scale = if scaled { attention_scale(head_dim) } else { 1.0 };
     let by_depth = config.flag("scale_attn_by_inverse_layer_idx", false)?;
-    let layers = (1..=size("n_layer", "num_hidden_layers", 12, MAX_LAYERS)?)
-        .map(|depth| Layer::plain(if by_depth { scale / depth as f64 } else { scale }));
+    let mlp = Mlp {
+        intermediate: config.optional_size("n_inner", MAX_INTERMEDIATE)?.unwrap_or(4 * hidden),
+        activation: activation(config, "activation_function", "gelu_new")?,
+        is_gated: false,
+        has_bias: true,
+    };
+    let layers = (1..=size("n_layer", "num_hidden_layers", 12, MAX_LAYERS)?).map(|depth| {
+        let attention = Attention {
+            heads,
+            kv_heads: heads,
+            head_dim,
+            scale: if by_depth { scale / depth as f64 } else { scale },
+            has_qkv_bias: true,
+            has_output_bias: true,
+            ..Attention::default()
+        };
+        Layer::new(Mixer::Attention(attention), FeedForward::Dense(mlp))
+    });
     let epsilon = config.positive("layer_norm_epsilon", Some(1e-5))?;
-    Ok(Description {
+    let model = Description {
         family: GPT2.model_type.into(),
         vocab: config.size("vocab_size", 50_257, MAX_VOCAB)?,
         hidden,
-        intermediate: config.optional_size("n_inner", MAX_INTERMEDIATE)?.unwrap_or(4 * hidden),
-        heads,
-        kv_heads: heads,
-        head_dim,
         max_positions: size("n_positions", "max_position_embeddings", 1024, MAX_POSITIONS)?,
         layers: layers.collect(),
         norm: Norm { kind: NormKind::Layer, epsilon },
-        result_norms: false,
         embedding_scale: None,
-        positions: Positions::Learned,
-        window_rope: None,
-        activation: activation(config, "activation_function", "gelu_new")?,
-        gated_mlp: false,
+        has_learned_positions: true,
+        ropes: Vec::new(),
+        logit_cap: None,
         layout: Layout::Conv1d,
-        qk_norm: false,
-        biases: Biases { qkv: true, attention_output: true, mlp: true },
-        gated_attention: false,
-        linear_attention: None,
-        experts: None,
         vision: None,
         formats: Default::default(),
         bitsandbytes: None,
@@ -67,5 +73,7 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         has_tp_plan: false,
         head_in_tp_plan: false,
         declares_tied_head: false,
-    })
+    };
+    require_divisible_heads(&model)?;
+    Ok(model)
 }

@@ -1,6 +1,6 @@
 //! Llama.
 
-use crynux_protocol::description::{Biases, Description};
+use crynux_protocol::description::Description;
 
 use super::common::{forbid_sliding_window, require_divisible_heads};
 use super::registry::{Family, FamilyCompat};
@@ -17,8 +17,9 @@ pub const LLAMA: Family = Family {
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {
     forbid_sliding_window(config)?;
-    let model = llama_like::describe(config)?;
-    require_divisible_heads(model.hidden, model.heads)?;
-    let mlp = config.flag("mlp_bias", false)?;
-    Ok(Description { biases: Biases { mlp, ..llama_like::attention_biases(config)? }, ..model })
+    let mut model = llama_like::describe(config, llama_like::attention_biases(config)?)?;
+    require_divisible_heads(&model)?;
+    let has_bias = config.flag("mlp_bias", false)?;
+    llama_like::dense_mlps(&mut model).for_each(|mlp| mlp.has_bias = has_bias);
+    Ok(model)
 }

@@ -1,6 +1,8 @@
 //! The decoder that most families share: RMSNorm, RoPE and a gated MLP.
 
-use crynux_protocol::description::{Biases, Description, Layer, Layout, Norm, NormKind, Positions};
+use crynux_protocol::description::{
+    Attention, Description, FeedForward, Layer, Layout, Mixer, Mlp, Norm, NormKind,
+};
 
 use super::common::{activation, attention_scale};
 use crate::models::fields::{
@@ -9,20 +11,22 @@ use crate::models::fields::{
 };
 use crate::models::rope;
 
-/// The description before a family adds its biases, sliding windows and QK norm. Absent keys mean
-/// what they do for Llama, so a family first fills in its own defaults.
-pub fn describe(config: Fields) -> Result<Description, Unsupported> {
-    let model = describe_partial_rotary(config)?;
-    match model.rope() {
-        Some(rope) if rope.dimensions < model.head_dim => Err(Unsupported::new(
-            "a `partial_rotary_factor` below 1",
-            "this model type applies RoPE to the whole head",
-        )),
-        _ => Ok(model),
+/// A model whose layers are all alike. `options` has the attention's biases, norms and so on; its
+/// sizes are read here. Absent keys mean what they do for Llama, so a family first fills in its own
+/// defaults.
+pub fn describe(config: Fields, options: Attention) -> Result<Description, Unsupported> {
+    let model = describe_partial_rotary(config, options)?;
+    if model.attentions().any(|attention| model.ropes[0].dimensions < attention.head_dim) {
+        let why = "this model type applies RoPE to the whole head";
+        return Err(Unsupported::new("a `partial_rotary_factor` below 1", why));
     }
+    Ok(model)
 }
 
-pub fn describe_partial_rotary(config: Fields) -> Result<Description, Unsupported> {
+pub fn describe_partial_rotary(
+    config: Fields,
+    options: Attention,
+) -> Result<Description, Unsupported> {
     let hidden = config.size("hidden_size", 4096, MAX_HIDDEN)?;
     let heads = config.size("num_attention_heads", 32, MAX_HEADS)?;
     let kv_heads = config.nullable_size("num_key_value_heads", heads, MAX_HEADS)?.unwrap_or(heads);
@@ -37,31 +41,24 @@ pub fn describe_partial_rotary(config: Fields) -> Result<Description, Unsupporte
         return Err(Unsupported::new(format!("a head size of {head_dim}"), why));
     }
     let max_positions = config.size("max_position_embeddings", 2048, MAX_POSITIONS)?;
-    let layer = Layer::plain(attention_scale(head_dim));
+    let scale = attention_scale(head_dim);
+    let attention = Attention { heads, kv_heads, head_dim, scale, rope: Some(0), ..options };
+    let intermediate = config.size("intermediate_size", 11_008, MAX_INTERMEDIATE)?;
+    let mlp = Mlp::gated(intermediate, activation(config, "hidden_act", "silu")?);
+    let layer = Layer::new(Mixer::Attention(attention), FeedForward::Dense(mlp));
     let tied_head = config.flag("tie_word_embeddings", false)?;
     Ok(Description {
         family: config.text("model_type", Some(""))?.into(),
         vocab: config.size("vocab_size", 32_000, MAX_VOCAB)?,
         hidden,
-        intermediate: config.size("intermediate_size", 11_008, MAX_INTERMEDIATE)?,
-        heads,
-        kv_heads,
-        head_dim,
         max_positions,
         layers: vec![layer; config.size("num_hidden_layers", 32, MAX_LAYERS)?],
         norm: Norm { kind: NormKind::Rms, epsilon: config.positive("rms_norm_eps", Some(1e-6))? },
-        result_norms: false,
         embedding_scale: None,
-        positions: Positions::Rotary(rope::read(config, max_positions, head_dim)?),
-        window_rope: None,
-        activation: activation(config, "hidden_act", "silu")?,
-        gated_mlp: true,
+        has_learned_positions: false,
+        ropes: vec![rope::read(config, max_positions, head_dim)?],
+        logit_cap: None,
         layout: Layout::Linear,
-        qk_norm: false,
-        gated_attention: false,
-        biases: Biases::default(),
-        linear_attention: None,
-        experts: None,
         vision: None,
         formats: Default::default(),
         bitsandbytes: None,
@@ -74,9 +71,14 @@ pub fn describe_partial_rotary(config: Fields) -> Result<Description, Unsupporte
 }
 
 /// Biases on all four attention projections, or on none.
-pub fn attention_biases(config: Fields) -> Result<Biases, Unsupported> {
-    let biased = config.flag("attention_bias", false)?;
-    Ok(Biases { qkv: biased, attention_output: biased, mlp: false })
+pub fn attention_biases(config: Fields) -> Result<Attention, Unsupported> {
+    let is_biased = config.flag("attention_bias", false)?;
+    Ok(Attention { has_qkv_bias: is_biased, has_output_bias: is_biased, ..Attention::default() })
+}
+
+/// [`attention_biases`], with a norm of each query and key head.
+pub fn normed_attention(config: Fields) -> Result<Attention, Unsupported> {
+    Ok(Attention { has_qk_norm: true, ..attention_biases(config)? })
 }
 
 /// For families in which every layer has the sliding window, or none does.
@@ -86,6 +88,13 @@ pub fn with_uniform_window(
 ) -> Result<Description, Unsupported> {
     config.forbid(&["layer_types"], "all layers of this model type are alike")?;
     let window = config.optional_size("sliding_window", MAX_POSITIONS)?;
-    model.layers.iter_mut().for_each(|layer| layer.window = window);
+    model.attentions_mut().for_each(|attention| attention.window = window);
     Ok(model)
+}
+
+pub fn dense_mlps(model: &mut Description) -> impl Iterator<Item = &mut Mlp> {
+    model.layers.iter_mut().filter_map(|layer| match &mut layer.feed_forward {
+        FeedForward::Dense(mlp) => Some(mlp),
+        FeedForward::Experts(_) => None,
+    })
 }

@@ -1,6 +1,6 @@
 //! Mistral.
 
-use crynux_protocol::description::Description;
+use crynux_protocol::description::{Attention, Description};
 use serde_json::json;
 
 use super::registry::{Family, FamilyCompat};
@@ -23,5 +23,6 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         "intermediate_size": 14_336, "num_key_value_heads": 8,
         "max_position_embeddings": 131_072, "sliding_window": 4096,
     }));
-    llama_like::with_uniform_window(Fields(&filled), llama_like::describe(Fields(&filled))?)
+    let config = Fields(&filled);
+    llama_like::with_uniform_window(config, llama_like::describe(config, Attention::default())?)
 }

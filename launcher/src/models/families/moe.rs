@@ -1,8 +1,9 @@
 //! Mixtral and Qwen3-MoE, and the keys that all mixtures of experts share.
 
-use crynux_protocol::description::{Description, Experts};
+use crynux_protocol::description::{Attention, Description, Experts, FeedForward, Mlp, Router};
 use serde_json::json;
 
+use super::common::activation;
 use super::registry::{Family, FamilyCompat};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_EXPERTS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported};
@@ -29,8 +30,10 @@ fn describe_mixtral(config: Fields) -> Result<Description, Unsupported> {
         "max_position_embeddings": 131_072, "rms_norm_eps": 1e-5, "rope_theta": 1e6,
     }));
     let config = Fields(&filled);
-    let model = llama_like::with_uniform_window(config, llama_like::describe(config)?)?;
-    let experts = Experts { wide_weights: true, ..read(config, 8, 2, model.intermediate)? };
+    let model = llama_like::describe(config, Attention::default())?;
+    let model = llama_like::with_uniform_window(config, model)?;
+    let mut experts = read(config, 8, 2, mlp(config, "intermediate_size", 0)?)?;
+    experts.router.has_wide_weights = true;
     Ok(with_experts(model, experts, |_| true))
 }
 
@@ -44,31 +47,28 @@ fn describe_qwen3_moe(config: Fields) -> Result<Description, Unsupported> {
         filled.remove("sliding_window");
     }
     let config = Fields(&filled);
-    let model = llama_like::with_uniform_window(config, llama_like::describe(config)?)?;
-    let model =
-        Description { biases: llama_like::attention_biases(config)?, qk_norm: true, ..model };
-
-    let intermediate = config.size("moe_intermediate_size", 768, MAX_INTERMEDIATE)?;
-    let renormalizes = config.flag("norm_topk_prob", false)?;
-    let experts = Experts { renormalizes, ..read(config, 128, 8, intermediate)? };
+    let model = llama_like::describe(config, llama_like::normed_attention(config)?)?;
+    let model = llama_like::with_uniform_window(config, model)?;
+    let mut experts = read(config, 128, 8, mlp(config, "moe_intermediate_size", 768)?)?;
+    experts.router.renormalizes = config.flag("norm_topk_prob", false)?;
     let dense = config.list::<usize>("mlp_only_layers", "layer numbers")?.unwrap_or_default();
     let step = config.size("decoder_sparse_step", 1, MAX_LAYERS)?;
     Ok(with_experts(model, experts, |layer| !dense.contains(&layer) && (layer + 1) % step == 0))
 }
 
+/// A gated MLP whose intermediate size is at `key`.
+pub fn mlp(config: Fields, key: &str, default: usize) -> Result<Mlp, Unsupported> {
+    let intermediate = config.size(key, default, MAX_INTERMEDIATE)?;
+    Ok(Mlp::gated(intermediate, activation(config, "hidden_act", "silu")?))
+}
+
 /// `count` and `active` are the family's defaults.
-pub fn read(
-    config: Fields,
-    count: usize,
-    active: usize,
-    intermediate: usize,
-) -> Result<Experts, Unsupported> {
+pub fn read(config: Fields, count: usize, active: usize, mlp: Mlp) -> Result<Experts, Unsupported> {
     config.forbid(&["experts_implementation"], "only transformers' default is implemented")?;
     let key = if config.has("num_experts") { "num_experts" } else { "num_local_experts" };
     let count = config.size(key, count, MAX_EXPERTS)?;
     let active = config.size("num_experts_per_tok", active, count)?;
-    let (renormalizes, wide_weights, has_shared) = (true, false, false);
-    Ok(Experts { count, active, intermediate, renormalizes, wide_weights, has_shared })
+    Ok(Experts { count, active, mlp, router: Router::SOFTMAX, shared: None })
 }
 
 pub fn with_experts(
@@ -76,12 +76,8 @@ pub fn with_experts(
     experts: Experts,
     is_sparse: impl Fn(usize) -> bool,
 ) -> Description {
-    for (index, layer) in model.layers.iter_mut().enumerate() {
-        layer.is_sparse = is_sparse(index);
-    }
-    model.experts = model.layers.iter().any(|layer| layer.is_sparse).then_some(experts);
-    if !(0..model.layers.len()).any(|layer| model.has_dense_mlp(layer)) {
-        model.intermediate = experts.intermediate;
+    for (_, layer) in model.layers.iter_mut().enumerate().filter(|&(index, _)| is_sparse(index)) {
+        layer.feed_forward = FeedForward::Experts(experts);
     }
     model
 }

@@ -1,6 +1,6 @@
 //! Phi-3.
 
-use crynux_protocol::description::{Description, Layout, RopeScaling};
+use crynux_protocol::description::{Attention, Description, Layout, RopeScaling};
 use serde_json::json;
 
 use super::registry::{Family, FamilyCompat};
@@ -31,12 +31,12 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         }
     }
     let config = Fields(&filled);
-    let model =
-        llama_like::with_uniform_window(config, llama_like::describe_partial_rotary(config)?)?;
+    let model = llama_like::describe_partial_rotary(config, Attention::default())?;
+    let model = llama_like::with_uniform_window(config, model)?;
     // Whatever the RoPE type, transformers drops its KV cache when generation passes this length.
     let original = config.size("original_max_position_embeddings", 0, MAX_POSITIONS)?;
-    let max_positions = match model.rope().map(|rope| &rope.scaling) {
-        Some(RopeScaling::Long { .. }) => model.max_positions,
+    let max_positions = match model.ropes[0].scaling {
+        RopeScaling::Long { .. } => model.max_positions,
         _ => model.max_positions.min(original),
     };
     Ok(Description { layout: Layout::Joined, max_positions, ..model })

@@ -1,6 +1,6 @@
 //! Qwen2 and Qwen3.
 
-use crynux_protocol::description::{Biases, Description};
+use crynux_protocol::description::{Attention, Description};
 use serde_json::json;
 
 use super::common::layer_types;
@@ -24,22 +24,21 @@ pub const QWEN3: Family = Family {
     compat: FamilyCompat::NONE,
 };
 
-fn describe_common(config: Fields) -> Result<Description, Unsupported> {
-    llama_like::describe(Fields(&config.with_defaults(json!({
+fn describe_common(config: Fields, options: Attention) -> Result<Description, Unsupported> {
+    let filled = config.with_defaults(json!({
         "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
         "max_position_embeddings": 32_768,
-    }))))
+    }));
+    with_windows(config, llama_like::describe(Fields(&filled), options)?)
 }
 
 fn describe_qwen2(config: Fields) -> Result<Description, Unsupported> {
-    let biases = Biases { qkv: true, ..Biases::default() };
-    with_windows(config, Description { biases, ..describe_common(config)? })
+    describe_common(config, Attention { has_qkv_bias: true, ..Attention::default() })
 }
 
 fn describe_qwen3(config: Fields) -> Result<Description, Unsupported> {
-    let model = describe_common(Fields(&config.with_defaults(json!({"head_dim": 128}))))?;
-    let biases = llama_like::attention_biases(config)?;
-    with_windows(config, Description { biases, qk_norm: true, ..model })
+    let filled = config.with_defaults(json!({"head_dim": 128}));
+    describe_common(Fields(&filled), llama_like::normed_attention(config)?)
 }
 
 /// `layer_types` says which layers have a sliding window. Without it, those from
@@ -57,8 +56,8 @@ fn with_windows(config: Fields, mut model: Description) -> Result<Description, U
         let why = "sliding attention needs `use_sliding_window` and `sliding_window`";
         return Err(config.unsupported("layer_types", why));
     }
-    for (layer, is_sliding) in model.layers.iter_mut().zip(is_sliding) {
-        layer.window = window.filter(|_| is_sliding);
+    for (attention, is_sliding) in model.attentions_mut().zip(is_sliding) {
+        attention.window = window.filter(|_| is_sliding);
     }
     Ok(model)
 }

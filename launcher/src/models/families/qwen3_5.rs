@@ -1,14 +1,14 @@
 //! Qwen3.5, in which most layers have linear attention.
 
-use crynux_protocol::description::{Description, Experts, LinearAttention, Norm, NormKind};
+use crynux_protocol::description::{
+    Attention, Description, Join, LinearAttention, Mixer, Norm, NormKind, SharedExpert,
+};
 use serde_json::json;
 
 use super::common::{describe_text_config, layer_types};
 use super::registry::{Family, FamilyCompat};
 use super::{llama_like, moe, tensor_names};
-use crate::models::fields::{
-    Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_INTERMEDIATE, MAX_LAYERS, Unsupported,
-};
+use crate::models::fields::{Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, Unsupported};
 use crate::models::{rope, vision};
 
 const MAX_CONV_KERNEL: usize = 16;
@@ -62,13 +62,12 @@ fn dense(config: Fields) -> Result<Description, Unsupported> {
 }
 
 fn sparse(config: Fields) -> Result<Description, Unsupported> {
-    let mut filled = config.with_defaults(json!({
+    let filled = config.with_defaults(json!({
         "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2,
     }));
-    let shared = config.size("shared_expert_intermediate_size", 512, MAX_INTERMEDIATE)?;
-    filled.insert("intermediate_size".into(), shared.into());
-    let intermediate = config.size("moe_intermediate_size", 512, MAX_INTERMEDIATE)?;
-    let experts = Experts { has_shared: true, ..moe::read(config, 256, 8, intermediate)? };
+    let mut experts = moe::read(config, 256, 8, moe::mlp(config, "moe_intermediate_size", 512)?)?;
+    let mlp = moe::mlp(config, "shared_expert_intermediate_size", 512)?;
+    experts.shared = Some(SharedExpert { mlp, join: Join::Gated });
     Ok(moe::with_experts(hybrid(Fields(&filled))?, experts, |_| true))
 }
 
@@ -81,20 +80,15 @@ fn hybrid(config: Fields) -> Result<Description, Unsupported> {
     if config.text("hidden_act", Some("silu"))? != "silu" {
         return Err(config.unsupported("hidden_act", "linear attention uses silu"));
     }
-    let mut model = llama_like::describe_partial_rotary(config)?;
+    let options = Attention { is_gated: true, ..llama_like::normed_attention(config)? };
+    let mut model = llama_like::describe_partial_rotary(config, options)?;
     rope::interleaved_mrope(config, [11, 11, 10], &mut model)?;
     let period = config.size("full_attention_interval", 4, MAX_LAYERS)?;
     let kinds = layer_types(config, model.layers.len(), "linear_attention", period)?;
-    model.layers.iter_mut().zip(kinds).for_each(|(layer, is_linear)| layer.is_linear = is_linear);
-    let has_linear = model.layers.iter().any(|layer| layer.is_linear);
-    Ok(Description {
-        norm: Norm { kind: NormKind::RmsFromOne, ..model.norm },
-        qk_norm: true,
-        gated_attention: true,
-        biases: llama_like::attention_biases(config)?,
-        linear_attention: has_linear.then(|| linear_attention(config)).transpose()?,
-        ..model
-    })
+    for (layer, _) in model.layers.iter_mut().zip(kinds).filter(|&(_, is_linear)| is_linear) {
+        layer.mixer = Mixer::Linear(linear_attention(config)?);
+    }
+    Ok(Description { norm: Norm { kind: NormKind::RmsFromOne, ..model.norm }, ..model })
 }
 
 fn linear_attention(config: Fields) -> Result<LinearAttention, Unsupported> {
@@ -109,5 +103,7 @@ fn linear_attention(config: Fields) -> Result<LinearAttention, Unsupported> {
         key_dim: config.size("linear_key_head_dim", 128, MAX_HEAD_DIM)?,
         value_dim: config.size("linear_value_head_dim", 128, MAX_HEAD_DIM)?,
         taps: config.size("linear_conv_kernel_dim", 4, MAX_CONV_KERNEL)?,
+        joins_inputs: false,
+        joins_beta: false,
     })
 }

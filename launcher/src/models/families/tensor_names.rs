@@ -1,6 +1,6 @@
 //! Each tensor's name in a checkpoint, and its offset if it is fused into a larger tensor.
 
-use crynux_protocol::description::{Description, Layout, Part, TensorId, TensorSpec};
+use crynux_protocol::description::{Description, Join, Layout, Part, TensorId, TensorSpec};
 
 #[derive(Debug)]
 pub struct TensorNames {
@@ -39,10 +39,13 @@ pub const LLAMA: TensorNames = TensorNames {
         (Part::Value, "self_attn.v_proj"),
         (Part::QueryNorm, "self_attn.q_norm"),
         (Part::KeyNorm, "self_attn.k_norm"),
+        (Part::Sinks, "self_attn.sinks"),
         (Part::AttentionOutput, "self_attn.o_proj"),
         (Part::LinearGate, "linear_attn.in_proj_z"),
         (Part::Beta, "linear_attn.in_proj_b"),
         (Part::TimeStep, "linear_attn.in_proj_a"),
+        (Part::LinearInputs, "linear_attn.in_proj_qkvz"),
+        (Part::BetaTimeStep, "linear_attn.in_proj_ba"),
         (Part::TimeStepBias, "linear_attn.dt_bias"),
         (Part::Decay, "linear_attn.A_log"),
         (Part::LinearNorm, "linear_attn.norm"),
@@ -54,6 +57,12 @@ pub const LLAMA: TensorNames = TensorNames {
         (Part::Down, "mlp.down_proj"),
         (Part::Router, "mlp.gate"),
         (Part::Router, "block_sparse_moe.gate"),
+        (Part::Router, "mlp.router"),
+        (Part::Router, "router.proj"),
+        (Part::RouterNorm, "router.scale"),
+        (Part::ChoiceBias, "mlp.gate.e_score_correction_bias"),
+        (Part::ExpertScales, "router.per_expert_scale"),
+        (Part::ExpertNorm, "pre_feedforward_layernorm_2"),
         (Part::ExpertGate, "mlp.experts.#.gate_proj"),
         (Part::ExpertGate, "block_sparse_moe.experts.#.w1"),
         (Part::ExpertUp, "mlp.experts.#.up_proj"),
@@ -61,7 +70,10 @@ pub const LLAMA: TensorNames = TensorNames {
         (Part::ExpertDown, "mlp.experts.#.down_proj"),
         (Part::ExpertDown, "block_sparse_moe.experts.#.w2"),
         (Part::SharedGate, "mlp.shared_expert_gate"),
+        (Part::SharedResultNorm, "post_feedforward_layernorm_1"),
+        (Part::ExpertResultNorm, "post_feedforward_layernorm_2"),
         (Part::MlpResultNorm, "post_feedforward_layernorm"),
+        (Part::OutputScale, "layer_scalar"),
         (Part::FinalNorm, "norm"),
         (Part::EmbeddingNorm, "pre_fc_norm_embedding"),
         (Part::HiddenNorm, "pre_fc_norm_hidden"),
@@ -153,17 +165,22 @@ impl TensorLocator<'_> {
     }
 
     fn unfused_names(&self, id: TensorId) -> impl Iterator<Item = String> {
-        let model = self.model;
-        let is_shared = id.layer.is_some_and(|layer| model.layers[layer].is_sparse);
-        let has_result_norms = model.result_norms;
+        use Part::*;
+        let layer = id.layer.map(|layer| &self.model.layers[layer]);
+        let has_result_norms = layer.is_some_and(|layer| layer.has_result_norms);
+        let mlp = match layer.and_then(|layer| layer.experts()?.join()) {
+            Some(Join::Gated) => "mlp.shared_expert.",
+            Some(Join::Added) => "mlp.shared_experts.",
+            Some(Join::Normed) | None => "mlp.",
+        };
         let kind = if id.bias { "bias" } else { "weight" };
         let names = self.names.parts.iter().filter(move |(part, _)| *part == id.part);
         names.map(move |&(part, name)| match part {
-            Part::TimeStepBias | Part::Decay => name.into(),
-            Part::MlpNorm if has_result_norms => "pre_feedforward_layernorm.weight".into(),
-            Part::Gate | Part::Up | Part::Down if is_shared => {
-                format!("{}.{kind}", name.replace("mlp.", "mlp.shared_expert."))
-            }
+            // These are parameters of a larger module.
+            TimeStepBias | Decay | Sinks | OutputScale => name.into(),
+            RouterNorm | ChoiceBias | ExpertScales => name.into(),
+            MlpNorm if has_result_norms => "pre_feedforward_layernorm.weight".into(),
+            Gate | Up | Down => format!("{}.{kind}", name.replace("mlp.", mlp)),
             _ => format!("{}.{kind}", name.replace('#', &id.item.to_string())),
         })
     }
@@ -173,22 +190,19 @@ impl TensorLocator<'_> {
 fn fused(model: &Description, tensor: &TensorSpec) -> Option<TensorSource> {
     use Part::*;
     let (part, rows, columns) = (tensor.id.part, tensor.shape[0], tensor.columns());
-    let (queries, keys) = (model.heads * model.head_dim, model.kv_heads * model.head_dim);
-    let channels = model.linear_attention.map_or([0; 3], |linear| {
-        let keys = linear.key_heads * linear.key_dim;
-        [keys, keys, linear.value_heads * linear.value_dim]
-    });
+    let layer = &model.layers[tensor.id.layer.filter(|_| !tensor.id.bias)?];
+    let projections = layer.mixer.projection_sizes();
     let is_fused = model.layout == Layout::Joined;
     let (name, parts, sizes): (_, &[_], &[_]) = match part {
         Query | Key | Value if is_fused => {
-            ("self_attn.qkv_proj.weight", &[Query, Key, Value], &[queries, keys, keys])
+            ("self_attn.qkv_proj.weight", &[Query, Key, Value], &projections)
         }
         Gate | Up if is_fused => ("mlp.gate_up_proj.weight", &[Gate, Up], &[rows, rows]),
         LinearQuery | LinearKey | LinearValue => {
-            ("linear_attn.in_proj_qkv.weight", &[LinearQuery, LinearKey, LinearValue], &channels)
+            ("linear_attn.in_proj_qkv.weight", &[LinearQuery, LinearKey, LinearValue], &projections)
         }
         QueryConv | KeyConv | ValueConv => {
-            ("linear_attn.conv1d.weight", &[QueryConv, KeyConv, ValueConv], &channels)
+            ("linear_attn.conv1d.weight", &[QueryConv, KeyConv, ValueConv], &projections)
         }
         ExpertGate | ExpertUp => {
             ("mlp.experts.gate_up_proj", &[ExpertGate, ExpertUp], &[rows, rows])
@@ -196,11 +210,14 @@ fn fused(model: &Description, tensor: &TensorSpec) -> Option<TensorSource> {
         ExpertDown => ("mlp.experts.down_proj", &[ExpertDown], &[rows]),
         _ => return None,
     };
+    // Gemma's experts lie beside its MLP.
+    let is_beside = part.is_of_expert() && layer.experts()?.join() == Some(Join::Normed);
+    let name = if is_beside { name.trim_start_matches("mlp.") } else { name };
     let total: usize = sizes.iter().sum();
     let before: usize = sizes[..parts.iter().position(|&other| other == part)?].iter().sum();
     let shape = match part {
         QueryConv | KeyConv | ValueConv => vec![total, 1, columns],
-        ExpertGate | ExpertUp | ExpertDown => vec![model.experts?.count, total, columns],
+        ExpertGate | ExpertUp | ExpertDown => vec![layer.experts()?.count, total, columns],
         _ => vec![total, columns],
     };
     let element_offset = (tensor.id.item * total + before) as u64 * columns as u64;

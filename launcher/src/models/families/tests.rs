@@ -1,6 +1,6 @@
 //! Tests of each family's defaults, and of the options that are rejected.
 
-use crynux_protocol::description::{DType, Description, Positions, Rope, RopeScaling};
+use crynux_protocol::description::{Attention, DType, Description, Rope, RopeScaling};
 use serde_json::{Value, json};
 
 use crate::models::{ModelConfig, Unsupported};
@@ -15,13 +15,16 @@ fn describe(family: &str, json: Value) -> Description {
 }
 
 fn rope(json: Value) -> Rope {
-    let Positions::Rotary(rope) = describe("llama", json).positions else { panic!("not rotary") };
-    rope
+    describe("llama", json).ropes.remove(0)
+}
+
+fn attention(family: &str, json: Value, layer: usize) -> Attention {
+    *describe(family, json).layers[layer].attention().unwrap()
 }
 
 fn windows(family: &str, mut json: Value) -> Vec<Option<usize>> {
     json["num_hidden_layers"] = 2.into();
-    describe(family, json).layers.iter().map(|layer| layer.window).collect()
+    describe(family, json).layers.iter().map(|layer| layer.window()).collect()
 }
 
 #[test]
@@ -48,11 +51,11 @@ fn defaults_and_biases_give_the_parameter_counts_of_transformers() {
 
 #[test]
 fn absent_and_null_sizes_differ() {
-    assert_eq!(describe("qwen2", json!({"num_attention_heads": 64})).kv_heads, 32);
+    assert_eq!(attention("qwen2", json!({"num_attention_heads": 64}), 0).kv_heads, 32);
     let null = json!({"num_attention_heads": 64, "num_key_value_heads": null});
-    assert_eq!(describe("qwen2", null).kv_heads, 64);
-    assert_eq!(describe("qwen2", json!({"hidden_size": 1024})).head_dim, 32);
-    assert_eq!(describe("qwen3", json!({"hidden_size": 1024})).head_dim, 128);
+    assert_eq!(attention("qwen2", null, 0).kv_heads, 64);
+    assert_eq!(attention("qwen2", json!({"hidden_size": 1024}), 0).head_dim, 32);
+    assert_eq!(attention("qwen3", json!({"hidden_size": 1024}), 0).head_dim, 128);
     assert_eq!(windows("mistral", json!({})), [Some(4096); 2]);
     assert_eq!(windows("mistral", json!({"sliding_window": null})), [None; 2]);
 }
@@ -69,10 +72,10 @@ fn qwen_has_sliding_windows_only_where_configured() {
 
 #[test]
 fn attention_scales_are_pythons_to_the_last_bit() {
-    let scale = describe("qwen3", json!({})).layers[0].attention_scale;
+    let scale = attention("qwen3", json!({}), 0).scale;
     assert_eq!(scale, 0.08838834764831845);
     assert_ne!(scale, 1.0 / 128f64.sqrt());
-    let scales = |json| describe("gpt2", json).layers[2].attention_scale;
+    let scales = |json| attention("gpt2", json, 2).scale;
     assert_eq!(scales(json!({"scale_attn_by_inverse_layer_idx": true})), 0.125 / 3.0);
     assert_eq!(scales(json!({"scale_attn_weights": false})), 1.0);
 }
@@ -115,7 +118,8 @@ fn gemma_reads_its_two_rope_configs_from_older_and_newer_keys() {
         "sliding_attention": {"rope_type": "default"},
     }});
     for model in [older, newer].map(|json| describe("gemma3_text", json)) {
-        let (global, local) = (model.rope().unwrap(), model.window_rope.as_ref().unwrap());
+        let of = |layer: usize| model.layers[layer].attention().unwrap().rope.unwrap();
+        let (global, local) = (&model.ropes[of(5)], &model.ropes[of(0)]);
         assert_eq!((global.theta, &global.scaling), (5.0, &RopeScaling::Linear { factor: 8.0 }));
         assert_eq!((local.theta, &local.scaling), (10_000.0, &RopeScaling::None));
     }

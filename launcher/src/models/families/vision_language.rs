@@ -83,10 +83,9 @@ fn describe_qwen3_vl(config: Fields) -> Result<Description, Unsupported> {
             "head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 5e5,
         }));
         let text = Fields(&filled);
-        let mut model = llama_like::describe(text)?;
+        let mut model = llama_like::describe(text, llama_like::normed_attention(text)?)?;
         rope::interleaved_mrope(text, [24, 20, 20], &mut model)?;
-        let biases = llama_like::attention_biases(text)?;
-        Ok(Description { biases, qk_norm: true, has_tp_plan: false, ..model })
+        Ok(Description { has_tp_plan: false, ..model })
     })?;
     Ok(Description { vision: Some(vision::qwen3_vl(config, &model)?), ..model })
 }

@@ -105,7 +105,7 @@ fn check(
         offset: entry.offset + way.first_row as u64 * block_type.row_bytes(depth) as u64,
         block_type,
         row_order: row_order(model, tensor),
-        column_order: value_head_order(model, depth).filter(|_| part == Part::LinearOutput),
+        column_order: value_head_order(model, tensor, depth).filter(|_| part == Part::LinearOutput),
         transform: transform(model, part),
     })
 }
@@ -115,9 +115,12 @@ fn row_order(model: &Description, tensor: &TensorSpec) -> Option<AxisSwap> {
     let is_llama = ["llama", "mistral", "mixtral"].contains(&model.family.as_str());
     match tensor.id.part {
         // ggml rotates neighbouring dimensions of Llama's heads, where we rotate one of each half.
-        Query | Key if is_llama => Some(AxisSwap { outer: 2, inner: model.head_dim / 2, run: 1 }),
+        Query | Key if is_llama => {
+            let head_dim = model.layers[tensor.id.layer?].attention()?.head_dim;
+            Some(AxisSwap { outer: 2, inner: head_dim / 2, run: 1 })
+        }
         LinearValue | ValueConv | LinearGate | Beta | TimeStep | TimeStepBias | Decay => {
-            value_head_order(model, tensor.shape[0])
+            value_head_order(model, tensor, tensor.shape[0])
         }
         _ => None,
     }
@@ -125,8 +128,8 @@ fn row_order(model: &Description, tensor: &TensorSpec) -> Option<AxisSwap> {
 
 /// Value heads that share a key head are neighbours for us. In the file, they take turns with the
 /// other key heads'. `size` is that of all heads together.
-fn value_head_order(model: &Description, size: usize) -> Option<AxisSwap> {
-    let linear = model.linear_attention?;
+fn value_head_order(model: &Description, tensor: &TensorSpec, size: usize) -> Option<AxisSwap> {
+    let linear = model.layers[tensor.id.layer?].linear_attention()?;
     let (outer, inner) = (linear.key_heads, linear.values_per_key());
     (outer > 1 && inner > 1).then_some(AxisSwap { outer, inner, run: size / linear.value_heads })
 }

@@ -1,6 +1,6 @@
 //! Each tensor's name in a GGUF file, and its rows if it is fused into a larger tensor.
 
-use crynux_protocol::description::{Description, Layout, Part, TensorId, TensorSpec};
+use crynux_protocol::description::{Description, Layer, Layout, Part, TensorId, TensorSpec};
 
 /// One way in which a tensor may be stored.
 pub struct StoredAs {
@@ -20,6 +20,8 @@ pub fn ways_to_store(
 ) -> Vec<StoredAs> {
     use Part::*;
     let TensorId { layer, part, bias, item } = tensor.id;
+    let block = layer.map(|layer| &model.layers[layer]);
+    let experts = block.and_then(Layer::experts);
     let mut shape = tensor.shape.clone();
     if model.is_transposed(tensor) {
         shape.reverse();
@@ -40,22 +42,18 @@ pub fn ways_to_store(
     // The tensor is member `index` of those with these numbers of rows, for each expert if any.
     let fused = |name: &str, sizes: &[usize], index: usize| {
         let (total, before) = (sizes.iter().sum(), sizes[..index].iter().sum::<usize>());
-        let experts = model.experts.filter(|_| part.is_of_expert()).map(|experts| experts.count);
+        let experts = experts.filter(|_| part.is_of_expert()).map(|experts| experts.count);
         let shape = experts.into_iter().chain([total]).chain(shape[1..].iter().copied()).collect();
         StoredAs { name: full_name(name), shape, first_row: item * total + before }
     };
     let index_in = |parts: [Part; 3]| parts.iter().take_while(|&&other| other != part).count();
 
     let rows = shape[0];
-    let [keys, values] = model.linear_attention.map_or([0; 2], |linear| {
-        [linear.key_heads * linear.key_dim, linear.value_heads * linear.value_dim]
-    });
-    let is_shared = layer.is_some_and(|layer| model.layers[layer].is_sparse);
+    let [queries, keys, values] = block.map_or([0; 3], |block| block.mixer.projection_sizes());
+    let is_shared = experts.is_some();
     let name = plain_name(model, part);
     match part {
         Query | Key | Value => {
-            let queries = model.heads * model.head_dim * (1 + usize::from(model.gated_attention));
-            let keys = model.kv_heads * model.head_dim;
             let joined = fused("attn_qkv", &[queries, keys, keys], index_in([Query, Key, Value]));
             match model.layout {
                 Layout::Joined => vec![joined, whole(name)],
@@ -104,23 +102,33 @@ fn plain_name(model: &Description, part: Part) -> &'static str {
         QueryKeyValue | LinearQuery | LinearKey | LinearValue => "attn_qkv",
         QueryNorm => "attn_q_norm",
         KeyNorm => "attn_k_norm",
+        Sinks => "attn_sinks",
         AttentionOutput => "attn_output",
         QueryConv | KeyConv | ValueConv => "ssm_conv1d",
         LinearGate => "attn_gate",
         Beta => "ssm_beta",
         TimeStep => "ssm_alpha",
+        LinearInputs => "ssm_in",
+        BetaTimeStep => "ssm_ba",
         TimeStepBias => "ssm_dt",
         Decay => "ssm_a",
         LinearNorm => "ssm_norm",
         LinearOutput => "ssm_out",
         AttentionResultNorm => "post_attention_norm",
         // Qwen3.5
-        MlpNorm if model.gated_attention => "post_attention_norm",
+        MlpNorm if model.attentions().any(|it| it.is_gated) => "post_attention_norm",
         MlpNorm => "ffn_norm",
         Gate | ExpertGate => "ffn_gate",
         Up | ExpertUp => "ffn_up",
         Down | ExpertDown => "ffn_down",
         Router => "ffn_gate_inp",
+        RouterNorm => "ffn_gate_inp",
+        ChoiceBias => "exp_probs_b",
+        ExpertScales => "ffn_down_exps",
+        ExpertNorm => "pre_ffw_norm_2",
+        SharedResultNorm => "post_ffw_norm_1",
+        ExpertResultNorm => "post_ffw_norm_2",
+        OutputScale => "layer_output_scale",
         SharedGate => "ffn_gate_inp_shexp",
         MlpResultNorm => "post_ffw_norm",
         FinalNorm if model.is_prediction_head => "shared_head_norm",

@@ -66,7 +66,7 @@ impl DrafterCosts {
         let graphs = self.scratch.decode() + rows * self.scratch.per_row;
         // The model's graphs give hidden states, and the head's take and give them.
         let hidden_rows = KEPT_HIDDEN_ROWS + tokens as u64 + 3 * GRAPH_ROWS;
-        let state_copies = MAX_DRAFTING_TASKS as u64 * self.layers.state(&self.span);
+        let state_copies = MAX_DRAFTING_TASKS as u64 * self.span.state;
         MemoryParts {
             weights: self.weights.bytes,
             cache: self.cache(&workload.cache),

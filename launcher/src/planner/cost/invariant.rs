@@ -1,8 +1,9 @@
 //! The temporary memory of a rank under `invariant`. It counts the tensors that the rank's
 //! `numerics::invariant` holds at once.
 
+use crynux_protocol::description::{Attention, Experts, Join, Layer, LinearAttention, Mixer, Mlp};
 use crynux_protocol::draft::{MAX_DRAFTS, MAX_UNCONFIRMED_POSITIONS};
-use crynux_protocol::plan::RankPlan;
+use crynux_protocol::plan::{LayerShard, RankPlan};
 use crynux_protocol::step::BATCH_ROWS;
 
 use super::allocator::{MEDIUM_SEGMENT, with_fragmentation};
@@ -35,10 +36,13 @@ pub struct InvariantScratch {
 
 impl InvariantScratch {
     pub fn new(shard: &RankShard) -> Self {
-        let RankShard { model, rank_plan, is_cuda, .. } = *shard;
+        let RankShard { model, is_cuda, .. } = *shard;
         let packed = PackedScratch::new(shard);
         let per_token = Pass(shard).peak() + packed.permuted_input;
-        let partials = rank_plan.heads.len() * ATTENTION_SPLITS * (model.head_dim + 2);
+        let partials = shard.layers().filter_map(|(layer, own)| {
+            Some(own.heads.len() * ATTENTION_SPLITS * (layer.attention()?.head_dim + 2))
+        });
+        let partials = partials.max().unwrap_or_default();
         let per_row = per_token + partials as u64 * FLOAT32;
         let graph_rows = GRAPH_ROWS + if shard.speculates { DRAFT_GRAPH_ROWS } else { 0 };
         let graphs = graph_rows * per_row + packed.partial_sums + GRAPH_POOL_SLACK;
@@ -72,14 +76,13 @@ impl InvariantScratch {
 
 /// What a card keeps for one layer of linear attention until drafts are confirmed. Each position has
 /// its keys, its values and a decay for each head in float32, and the convolution's input.
-pub fn unconfirmed_updates(shard: &RankShard) -> u64 {
-    let RankShard { model, rank_plan, is_cuda, speculates, .. } = *shard;
-    let Some(linear) = model.linear_attention.filter(|_| is_cuda && speculates) else {
+pub fn unconfirmed_updates(shard: &RankShard, layer: &Layer, own: &LayerShard) -> u64 {
+    let Some(linear) = layer.linear_attention().filter(|_| shard.is_cuda && shard.speculates)
+    else {
         return 0;
     };
-    let heads = rank_plan.linear_heads.len();
-    let (keys, values) =
-        (rank_plan.linear_key_heads.len() * linear.key_dim, heads * linear.value_dim);
+    let heads = own.heads.len();
+    let (keys, values) = (own.kv_heads.len() * linear.key_dim, heads * linear.value_dim);
     let input = (2 * keys + values) as u64 * shard.element_bytes();
     let position = (keys + values + heads) as u64 * FLOAT32 + input;
     with_fragmentation(MAX_UNCONFIRMED_POSITIONS as u64 * position)
@@ -91,8 +94,23 @@ struct Pass<'a>(&'a RankShard<'a>);
 impl Pass<'_> {
     fn peak(&self) -> u64 {
         let residual = self.row(self.0.model.hidden);
-        let layer = self.attention().max(self.linear_attention()).max(self.feed_forward());
-        residual + layer.max(self.input_projection())
+        let layers = (0..self.0.model.layers.len()).map(|index| self.layer(index));
+        residual + layers.fold(self.input_projection(), Ord::max)
+    }
+
+    fn layer(&self, index: usize) -> u64 {
+        let layer = &self.0.model.layers[index];
+        let mixer = match &layer.mixer {
+            Mixer::Attention(attention) => self.attention(index, attention),
+            Mixer::Linear(linear) => self.linear_attention(index, linear),
+        };
+        let mlp = layer.mlp().map_or(0, |mlp| self.mlp(index, mlp));
+        let experts = layer.experts().map_or(0, |experts| self.experts(index, experts));
+        mixer.max(self.row(self.0.model.hidden) + mlp.max(experts))
+    }
+
+    fn own(&self, index: usize) -> &LayerShard {
+        &self.0.rank_plan.layer_shards[index]
     }
 
     /// A prediction head's two norms, their joined copy, and its matmul.
@@ -132,67 +150,59 @@ impl Pass<'_> {
         self.row(depth) + matmul.max(gather).max(self.row(2 * hidden))
     }
 
-    /// A block that projects `qkv` columns, mixes them with `scratch` bytes, and gathers `total`.
-    fn mixer(
-        &self,
-        qkv: usize,
-        scratch: u64,
-        total: usize,
-        columns: impl Fn(&RankPlan) -> usize,
-    ) -> u64 {
-        let hidden = self.0.model.hidden;
-        let widest = self.0.group.iter().map(&columns).max().unwrap_or_default();
+    /// A layer's mixer, which projects `qkv` columns and mixes them with `scratch` bytes.
+    fn mixer(&self, index: usize, qkv: usize, scratch: u64) -> u64 {
+        let (hidden, mixer) = (self.0.model.hidden, &self.0.model.layers[index].mixer);
+        let total = mixer.heads()[0] * mixer.value_dim();
+        let columns = |rank: &RankPlan| rank.layer_shards[index].heads.len() * mixer.value_dim();
+        let widest = self.0.group.iter().map(columns).max().unwrap_or_default();
         let mixing = self.row(qkv + widest) + scratch;
         let until_gathered = self.matmul(hidden, qkv).max(mixing).max(self.gather(total, columns));
         (self.row(hidden) + until_gathered).max(self.output(total))
     }
 
-    fn attention(&self) -> u64 {
-        let RankShard { model, rank_plan, .. } = *self.0;
-        let queries = (1 + usize::from(model.gated_attention)) * rank_plan.heads.len();
-        let qkv = (queries + 2 * rank_plan.kv_heads.len()) * model.head_dim;
-        self.mixer(qkv, 0, model.heads * model.head_dim, |rank| rank.heads.len() * model.head_dim)
+    fn attention(&self, index: usize, attention: &Attention) -> u64 {
+        let own = self.own(index);
+        let keys = own.kv_heads.len() * attention.head_dim;
+        self.mixer(index, own.heads.len() * attention.query_rows() + 2 * keys, 0)
     }
 
-    fn linear_attention(&self) -> u64 {
-        let RankShard { model, rank_plan, .. } = *self.0;
-        let Some(linear) = model.linear_attention else { return 0 };
-        let keys = rank_plan.linear_key_heads.len() * linear.key_dim;
+    fn linear_attention(&self, index: usize, linear: &LinearAttention) -> u64 {
+        let own = self.own(index);
+        let keys = own.kv_heads.len() * linear.key_dim;
+        // A joined matrix is cut only between key heads.
+        let heads = match linear.joins_inputs || linear.joins_beta {
+            true => own.kv_heads.len() * linear.values_per_key(),
+            false => own.heads.len(),
+        };
         // Each value head has values, gates, a beta and a time step. The kernels' float32 scratch
         // is as wide, with outputs in place of the gates.
-        let qkv = 2 * keys + rank_plan.linear_heads.len() * (2 * linear.value_dim + 2);
-        self.mixer(qkv, qkv as u64 * FLOAT32, linear.value_heads * linear.value_dim, |rank| {
-            rank.linear_heads.len() * linear.value_dim
-        })
+        let qkv = 2 * keys + heads * (2 * linear.value_dim + 2);
+        self.mixer(index, qkv, qkv as u64 * FLOAT32)
     }
 
-    fn feed_forward(&self) -> u64 {
-        let model = self.0.model;
-        let has_dense = (0..model.layers.len()).any(|layer| model.has_dense_mlp(layer));
-        self.row(model.hidden) + self.experts().max(if has_dense { self.mlp() } else { 0 })
+    fn mlp(&self, index: usize, mlp: &Mlp) -> u64 {
+        let columns = |rank: &RankPlan| rank.layer_shards[index].intermediate.len();
+        let outputs = (1 + usize::from(mlp.is_gated)) * columns(self.0.rank_plan);
+        let gather = self.gather(mlp.intermediate, columns);
+        self.matmul(self.0.model.hidden, outputs).max(gather).max(self.output(mlp.intermediate))
     }
 
-    fn mlp(&self) -> u64 {
-        let RankShard { model, rank_plan, .. } = *self.0;
-        let outputs = (1 + usize::from(model.gated_mlp)) * rank_plan.intermediate.len();
-        let gather = self.gather(model.intermediate, |rank| rank.intermediate.len());
-        self.matmul(model.hidden, outputs).max(gather).max(self.output(model.intermediate))
-    }
-
-    fn experts(&self) -> u64 {
+    fn experts(&self, index: usize, experts: &Experts) -> u64 {
         let RankShard { model, rank_plan, group, .. } = *self.0;
-        let Some(experts) = model.experts else { return 0 };
-        let columns = |rank: &RankPlan| rank.expert_intermediate.len();
+        let columns = |rank: &RankPlan| rank.layer_shards[index].expert_intermediate.len();
         let widest = group.iter().map(columns).max().unwrap_or_default();
         let (active, result) = (experts.active as u64, rank_plan.hidden.len());
         let per_pick = self
             .row(2 * columns(rank_plan) + widest)
-            .max(self.gather(experts.intermediate, columns))
-            .max(self.row(experts.intermediate + result));
+            .max(self.gather(experts.mlp.intermediate, columns))
+            .max(self.row(experts.mlp.intermediate + result));
         let router = self.matmul(model.hidden, experts.count + 1);
         let combining = active * self.row(result) + self.output(0);
+        // The experts' own input, and both results whole and normalised.
+        let norms = if experts.join() == Some(Join::Normed) { 4 * model.hidden } else { 0 };
         // The shared expert's result, and each pick's expert, weight and place in a tile.
-        let lasting = self.row(result) + 4 * active * FLOAT32;
+        let lasting = self.row(result + norms) + 4 * active * FLOAT32;
         lasting + router.max(active * per_pick).max(combining)
     }
 }

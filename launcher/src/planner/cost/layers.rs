@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crynux_protocol::plan::{Numerics, Paging, Pool, SLAB_PAGES};
+use crynux_protocol::description::Layer;
+use crynux_protocol::plan::{LayerShard, Numerics, Paging, Pool, SLAB_PAGES};
 use crynux_protocol::step::PAGE_TOKENS;
 
 use super::allocator::allocated;
@@ -11,15 +12,18 @@ use super::invariant::unconfirmed_updates;
 use super::weights::{Weights, first_alike_layers};
 use super::{CacheSize, FLOAT32, REFERENCE_ROWS, RankShard};
 
-/// Consecutive layers, counted by how they attend.
+/// The bytes of consecutive layers.
 #[derive(Clone, Copy, Default)]
 pub struct LayerSpan {
     pub weights: Weights,
-    /// The layers that keep keys and values, with a sliding window or without.
+    /// A token's keys and values in all layers, in those with no sliding window, and in the others.
     attention: u64,
     full: u64,
     windowed: u64,
-    linear: u64,
+    /// One row's state in linear attention.
+    pub state: u64,
+    /// What linear attention keeps until drafts are confirmed.
+    pub unconfirmed_updates: u64,
 }
 
 impl LayerSpan {
@@ -32,7 +36,8 @@ impl LayerSpan {
             attention: combine(self.attention, other.attention),
             full: combine(self.full, other.full),
             windowed: combine(self.windowed, other.windowed),
-            linear: combine(self.linear, other.linear),
+            state: combine(self.state, other.state),
+            unconfirmed_updates: combine(self.unconfirmed_updates, other.unconfirmed_updates),
         }
     }
 
@@ -46,36 +51,27 @@ pub struct LayerCosts {
     layers: Vec<LayerSpan>,
     /// Indexed by layer count: no span of that many layers has more of anything.
     largest: Vec<LayerSpan>,
-    /// The keys and values of one token in one layer.
-    kv_bytes_per_token: u64,
-    /// One row's state in one layer of linear attention.
-    state_bytes: u64,
-    /// What one such layer keeps until drafts are confirmed.
-    update_bytes: u64,
 }
 
 impl LayerCosts {
     pub fn new(shard: &RankShard) -> Self {
-        let RankShard { model, rank_plan, is_cuda, .. } = *shard;
         let mut known = BTreeMap::new();
-        let layers =
-            model.layers.iter().zip(first_alike_layers(model)).map(|(layer, first)| LayerSpan {
+        let layers = shard.layers().zip(first_alike_layers(shard.model));
+        let layers = Vec::from_iter(layers.map(|((layer, own), first)| {
+            let head_bytes = |head_dim| shard.cache_dtype.head_bytes(head_dim, shard.dtype);
+            let head_bytes = layer.attention().map_or(0, |it| head_bytes(it.head_dim));
+            let attention = (2 * own.kv_heads.len() * head_bytes) as u64;
+            let windowed = layer.window().map_or(0, |_| attention);
+            LayerSpan {
                 weights: *known.entry(first).or_insert_with(|| Weights::of_layer(shard, first)),
-                attention: (!layer.is_linear).into(),
-                full: (!layer.is_linear && layer.window.is_none()).into(),
-                windowed: (!layer.is_linear && layer.window.is_some()).into(),
-                linear: layer.is_linear.into(),
-            });
-        let layers: Vec<_> = layers.collect();
-        let head_bytes = shard.cache_dtype.head_bytes(model.head_dim, shard.dtype);
-        Self {
-            is_cuda,
-            largest: largest_spans(&layers),
-            layers,
-            kv_bytes_per_token: (2 * rank_plan.kv_heads.len() * head_bytes) as u64,
-            state_bytes: state_bytes(shard),
-            update_bytes: unconfirmed_updates(shard),
-        }
+                attention,
+                full: attention - windowed,
+                windowed,
+                state: state_bytes(layer, own, shard.numerics),
+                unconfirmed_updates: unconfirmed_updates(shard, layer, own),
+            }
+        }));
+        Self { is_cuda: shard.is_cuda, largest: largest_spans(&layers), layers }
     }
 
     pub fn span(&self, layers: Range<usize>) -> LayerSpan {
@@ -93,24 +89,15 @@ impl LayerCosts {
     }
 
     fn total(&self, span: &LayerSpan, cache: &CacheSize) -> u64 {
-        span.weights.allocated + self.cache(span, cache) + self.unconfirmed_updates(span)
-    }
-
-    pub fn unconfirmed_updates(&self, span: &LayerSpan) -> u64 {
-        span.linear * self.update_bytes
-    }
-
-    /// One row's state in linear attention.
-    pub fn state(&self, span: &LayerSpan) -> u64 {
-        span.linear * self.state_bytes
+        span.weights.allocated + self.cache(span, cache) + span.unconfirmed_updates
     }
 
     pub fn cache(&self, span: &LayerSpan, cache: &CacheSize) -> u64 {
         match cache {
             CacheSize::Contiguous { tokens } => {
                 // A decode graph has its own copy of a row's states.
-                let states = (REFERENCE_ROWS as u64 + 1) * self.state(span);
-                span.attention * self.kv_bytes_per_token * *tokens as u64 + states
+                let states = (REFERENCE_ROWS as u64 + 1) * span.state;
+                span.attention * *tokens as u64 + states
             }
             CacheSize::Paged(paging) => {
                 Pool::ALL.iter().map(|&pool| self.pool_bytes(span, paging, pool)).sum()
@@ -119,13 +106,12 @@ impl LayerCosts {
     }
 
     pub fn block_bytes(&self, span: &LayerSpan, paging: &Paging, pool: Pool) -> u64 {
-        let page_bytes = self.kv_bytes_per_token * PAGE_TOKENS as u64;
         match (pool, paging.window) {
-            (Pool::Pages, None) => span.attention * page_bytes,
-            (Pool::Pages, Some(_)) => span.full * page_bytes,
+            (Pool::Pages, None) => span.attention * PAGE_TOKENS as u64,
+            (Pool::Pages, Some(_)) => span.full * PAGE_TOKENS as u64,
             (Pool::WindowPages, None) => 0,
-            (Pool::WindowPages, Some(_)) => span.windowed * page_bytes,
-            (Pool::States, _) => self.state(span),
+            (Pool::WindowPages, Some(_)) => span.windowed * PAGE_TOKENS as u64,
+            (Pool::States, _) => span.state,
         }
     }
 
@@ -138,10 +124,10 @@ impl LayerCosts {
     }
 }
 
-fn state_bytes(&RankShard { model, rank_plan, numerics, .. }: &RankShard) -> u64 {
-    let Some(linear) = model.linear_attention else { return 0 };
-    let values = rank_plan.linear_heads.len() * linear.value_dim;
-    let channels = 2 * rank_plan.linear_key_heads.len() * linear.key_dim + values;
+fn state_bytes(layer: &Layer, own: &LayerShard, numerics: Numerics) -> u64 {
+    let Some(linear) = layer.linear_attention() else { return 0 };
+    let values = own.heads.len() * linear.value_dim;
+    let channels = 2 * own.kv_heads.len() * linear.key_dim + values;
     // transformers also keeps the input that the convolution is about to drop.
     let positions = linear.taps - usize::from(numerics == Numerics::Invariant);
     (values * linear.key_dim + channels * positions) as u64 * FLOAT32

@@ -1,8 +1,10 @@
 //! Adds up the parts of a rank's budget.
 
-use crynux_protocol::description::{DType, Description, Part, Vision};
+use crynux_protocol::description::{DType, Description, Layer, Part, Vision};
 use crynux_protocol::draft::DrafterShard;
-use crynux_protocol::plan::{CacheDType, MemoryParts, Numerics, Paging, Pool, RankPlan};
+use crynux_protocol::plan::{
+    CacheDType, LayerShard, MemoryParts, Numerics, Paging, Pool, RankPlan,
+};
 
 use super::allocator::{MIB, with_fragmentation};
 use super::drafter::DrafterCosts;
@@ -41,6 +43,11 @@ pub struct RankShard<'a> {
 impl RankShard<'_> {
     pub(super) fn element_bytes(&self) -> u64 {
         self.dtype.bytes() as u64
+    }
+
+    /// Each of the model's layers, with the rank's shard of it.
+    pub(super) fn layers(&self) -> impl Iterator<Item = (&Layer, &LayerShard)> {
+        self.model.layers.iter().zip(&self.rank_plan.layer_shards)
     }
 }
 
@@ -129,7 +136,7 @@ impl MemoryModel {
         let own = MemoryParts {
             weights: weights.bytes,
             cache: self.layers.cache(span, &workload.cache),
-            activations: prefill + decode + self.layers.unconfirmed_updates(span),
+            activations: prefill + decode + span.unconfirmed_updates,
             vision: if role.embeds { self.vision(workload, prefill) } else { 0 },
             sampling: if role.samples { sampling } else { 0 },
             reserve: reserve(self.is_cuda, role.has_peers) + weights.allocated - weights.bytes,

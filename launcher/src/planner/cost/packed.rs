@@ -30,7 +30,7 @@ impl PackedScratch {
         for Segment { stack, format, depth, rows, .. } in places.flat_map(|it| segments(shard, it))
         {
             let Some(format) = format.filter(|_| shard.is_cuda) else { continue };
-            let experts = shard.model.experts.filter(|_| stack.part.is_of_expert());
+            let experts = shard.model.experts_of(stack);
             let picks = experts.map_or(1, |experts| experts.active);
             // Only a layer's matrices multiply whole chunks.
             let slice = stack.layer.map_or(0, |_| MAX_DEQUANTIZED_WEIGHTS.min(rows * depth)) as u64;

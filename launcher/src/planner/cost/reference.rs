@@ -1,7 +1,11 @@
 //! The temporary memory of a rank under `reference`. It counts the tensors that the rank's
 //! `numerics::reference` holds at once.
 
-use crynux_protocol::description::{Activation, DType, Layout, NormKind};
+use crynux_protocol::description::{
+    Activation, Attention, DType, Experts, Join, Layer, Layout, LinearAttention, Mixer, Mlp,
+    NormKind,
+};
+use crynux_protocol::plan::LayerShard;
 
 use super::allocator::with_fragmentation;
 use super::bitsandbytes::BitsandbytesScratch;
@@ -32,7 +36,7 @@ pub struct ReferenceScratch {
 
 impl ReferenceScratch {
     pub fn new(shard: &RankShard) -> Self {
-        let RankShard { model, rank_plan, dtype, is_cuda, .. } = *shard;
+        let RankShard { model, dtype, is_cuda, .. } = *shard;
         let element = shard.element_bytes();
         let is_fused = is_cuda
             && dtype != DType::Float32
@@ -41,20 +45,24 @@ impl ReferenceScratch {
             && model.hidden.is_multiple_of(8);
         let (usual, unfused) = (Pass { shard, is_fused }, Pass { shard, is_fused: false });
         // The plain kernel holds the scores, their softmax and a masked copy of that.
-        let holds_scores = has_plain_attention(shard);
-        let scores = if holds_scores { 3 * FLOAT32 * rank_plan.heads.len() as u64 } else { 0 };
-        let gathered = model.experts.filter(|_| is_cuda).map_or(0, |experts| {
-            3 * experts.active * rank_plan.expert_intermediate.len() * model.hidden
+        let scores = most(shard, |layer, own| {
+            let is_plain = has_plain_attention(shard, layer.attention()?);
+            is_plain.then_some(3 * FLOAT32 * own.heads.len() as u64)
         });
+        let gathered = most(shard, |layer, own| {
+            let experts = layer.experts().filter(|_| is_cuda)?;
+            Some((3 * experts.active * own.expert_intermediate.len() * model.hidden) as u64)
+        });
+        let attention = most(shard, |layer, own| Some(usual.attention(layer.attention()?, own)));
         Self {
             // A rank gives up its fused kernels if they fail their check on its card.
             per_token: with_fragmentation(usual.peak()).max(unfused.peak()),
-            attention_per_token: with_fragmentation(usual.lasting() + usual.attention()),
+            attention_per_token: with_fragmentation(usual.lasting() + attention),
             score_bytes_per_pair: scores,
             // Booleans and their additive form, which a card copies to align its rows.
             mask_bytes_per_pair: 1 + element * (1 + u64::from(is_cuda)),
-            narrowest_window: model.layers.iter().filter_map(|layer| layer.window).min(),
-            gathered_experts: gathered as u64 * element,
+            narrowest_window: model.layers.iter().filter_map(Layer::window).min(),
+            gathered_experts: gathered * element,
             bitsandbytes: BitsandbytesScratch::new(shard),
             sampling: REFERENCE_ROWS as u64 * SAMPLING_BYTES_PER_LOGIT * model.vocab as u64,
         }
@@ -75,13 +83,18 @@ impl ReferenceScratch {
     }
 }
 
-/// Whether libtorch has no fused attention kernel for a card. Only flash attention takes grouped KV
-/// heads, and it needs Ampere and 16 bits. Older cards have none for bfloat16 either.
-fn has_plain_attention(shard: &RankShard) -> bool {
-    let RankShard { model, dtype, is_cuda, is_before_ampere, .. } = *shard;
+/// The largest of the layers' sizes.
+fn most(shard: &RankShard, size: impl Fn(&Layer, &LayerShard) -> Option<u64>) -> u64 {
+    shard.layers().filter_map(|(layer, own)| size(layer, own)).max().unwrap_or_default()
+}
+
+/// Whether libtorch has no fused attention kernel for a layer. None takes sinks. Only flash attention
+/// takes grouped KV heads, and it needs Ampere and 16 bits. Older cards have none for bfloat16 either.
+fn has_plain_attention(shard: &RankShard, attention: &Attention) -> bool {
+    let RankShard { dtype, is_cuda, is_before_ampere, .. } = *shard;
     let lacks_flash = dtype == DType::Float32 || is_before_ampere;
     let lacks_any = is_before_ampere && dtype == DType::BFloat16;
-    is_cuda && (lacks_any || lacks_flash && model.heads_per_kv() > 1)
+    attention.has_sinks || is_cuda && (lacks_any || lacks_flash && attention.heads_per_kv() > 1)
 }
 
 /// Peaks are in bytes per token, and leave out what lasts through a block.
@@ -92,9 +105,20 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     fn peak(&self) -> u64 {
-        let blocks =
-            [self.norms(), self.attention(), self.linear_attention(), self.mlp(), self.experts()];
-        self.lasting() + blocks.into_iter().fold(0, Ord::max)
+        self.lasting() + most(self.shard, |layer, own| Some(self.layer(layer, own)))
+    }
+
+    fn layer(&self, layer: &Layer, own: &LayerShard) -> u64 {
+        let mixer = match &layer.mixer {
+            Mixer::Attention(attention) => self.attention(attention, own),
+            Mixer::Linear(linear) => self.linear_attention(linear),
+        };
+        let hidden = self.row(self.shard.model.hidden);
+        // A shared expert runs beside the others' sum, and its result is scaled.
+        let beside = layer.experts().map_or(0, |_| 2 * hidden);
+        let mlp = layer.mlp().map_or(0, |mlp| beside + self.mlp(mlp, own));
+        let experts = layer.experts().map_or(0, |experts| self.experts(experts, own));
+        self.norms(layer).max(mixer).max(mlp).max(experts)
     }
 
     fn row(&self, columns: usize) -> u64 {
@@ -104,7 +128,8 @@ impl Pass<'_> {
     /// The residual stream, its norm, and the cosines and sines of up to two RoPEs.
     fn lasting(&self) -> u64 {
         let model = self.shard.model;
-        self.row(2 * model.hidden + 4 * model.head_dim) + INDEX_BYTES
+        let head_dim = model.attentions().map(|it| it.head_dim).max().unwrap_or_default();
+        self.row(2 * model.hidden + 4 * head_dim) + INDEX_BYTES
     }
 
     /// libtorch's RMS norm holds a normalised and a scaled float32 copy, and converts before and
@@ -115,11 +140,11 @@ impl Pass<'_> {
     }
 
     /// The steps between blocks.
-    fn norms(&self) -> u64 {
+    fn norms(&self, layer: &Layer) -> u64 {
         let model = self.shard.model;
         let (hidden, norm) = (self.row(model.hidden), self.norm(model.hidden));
         let before = if self.is_fused { 2 * hidden } else { norm - hidden };
-        let after = if model.result_norms { hidden + norm } else { 0 };
+        let after = if layer.has_result_norms { hidden + norm } else { 0 };
         let is_deep = model.vision.as_ref().is_some_and(|vision| vision.deep_layers() > 0);
         before.max(after).max(if is_deep { 4 * hidden } else { 0 })
     }
@@ -139,28 +164,27 @@ impl Pass<'_> {
         self.row(depth + part + 2 * model.hidden)
     }
 
-    fn attention(&self) -> u64 {
-        let RankShard { model, rank_plan, dtype, is_cuda, .. } = *self.shard;
-        let queries = rank_plan.heads.len() * model.head_dim;
-        let keys = rank_plan.kv_heads.len() * model.head_dim;
+    fn attention(&self, attention: &Attention, own: &LayerShard) -> u64 {
+        let RankShard { model, dtype, is_cuda, .. } = *self.shard;
+        let queries = own.heads.len() * attention.head_dim;
+        let keys = own.kv_heads.len() * attention.head_dim;
         // The gates are projected with the queries, and then copied out.
-        let qkv = queries * if model.gated_attention { 3 } else { 1 } + 2 * keys;
+        let qkv = queries * if attention.is_gated { 3 } else { 1 } + 2 * keys;
         let projection = if model.layout == Layout::Joined { self.column_parallel(qkv) } else { 0 };
-        let head_norm = if model.qk_norm { self.norm(queries) } else { 0 };
+        let head_norm = if attention.has_qk_norm { self.norm(queries) } else { 0 };
         // RoPE holds the rotated keys, the swapped halves, two products and their sum. Attention
         // holds the rotated queries, repeated keys and values and its result, and a card's
         // plain kernel scales the queries and the keys too, in float32 copies of them all.
         let copies = match dtype {
             DType::Float32 if is_cuda => 6,
-            _ if has_plain_attention(self.shard) => 14,
+            _ if has_plain_attention(self.shard, attention) => 14,
             _ => 4,
         };
         let work = head_norm.max(self.row(copies * queries + keys)).max(self.row_parallel(queries));
         projection.max(self.row(qkv) + work)
     }
 
-    fn linear_attention(&self) -> u64 {
-        let Some(linear) = self.shard.model.linear_attention else { return 0 };
+    fn linear_attention(&self, linear: &LinearAttention) -> u64 {
         let (key, value) = (linear.key_dim, linear.value_dim);
         let channels = 2 * linear.key_heads * key + linear.value_heads * value;
         // The projection, its contiguous copy, the convolution and its activation.
@@ -173,49 +197,48 @@ impl Pass<'_> {
         convolution.max(delta_rule + self.row(channels).max(output))
     }
 
-    fn mlp(&self) -> u64 {
-        let RankShard { model, rank_plan, .. } = *self.shard;
-        if !(0..model.layers.len()).any(|layer| model.has_dense_mlp(layer)) {
-            return 0;
-        }
-        let width = rank_plan.intermediate.len();
+    fn mlp(&self, mlp: &Mlp, own: &LayerShard) -> u64 {
+        let (model, width) = (self.shard.model, own.intermediate.len());
         let is_in_place = self.is_fused
-            && model.activation == Activation::Silu
+            && mlp.activation == Activation::Silu
             && model.layout != Layout::Joined
             && width.is_multiple_of(4);
-        let copies = match (model.gated_mlp, is_in_place) {
+        let copies = match (mlp.is_gated, is_in_place) {
             (true, true) => 2,
-            (true, false) => 2 + self.activation_copies().max(2),
-            (false, _) => 1 + self.activation_copies(),
+            (true, false) => 2 + activation_copies(mlp).max(2),
+            (false, _) => 1 + activation_copies(mlp),
         };
         let is_joined = model.layout == Layout::Joined;
         let projection = if is_joined { self.column_parallel(2 * width) } else { 0 };
-        // A shared expert runs beside the others' sum, and its result is scaled.
-        let beside = if model.experts.is_some() { self.row(2 * model.hidden) } else { 0 };
-        beside + projection.max(self.row(copies * width)).max(self.row_parallel(width))
+        projection.max(self.row(copies * width)).max(self.row_parallel(width))
     }
 
-    fn activation_copies(&self) -> usize {
-        if self.shard.model.activation == Activation::GeluNew { 4 } else { 1 }
-    }
-
-    fn experts(&self) -> u64 {
-        let RankShard { model, rank_plan, dtype, is_cuda, .. } = *self.shard;
-        let Some(experts) = model.experts else { return 0 };
-        let (hidden, width) = (model.hidden, rank_plan.expert_intermediate.len());
+    fn experts(&self, experts: &Experts, own: &LayerShard) -> u64 {
+        let RankShard { model, dtype, is_cuda, .. } = *self.shard;
+        let (hidden, width) = (model.hidden, own.expert_intermediate.len());
         let wide = hidden as u64 * FLOAT32;
         // The CPU converts the results before it multiplies them by float32 weights.
-        let weighted = match experts.wide_weights {
+        let weighted = match experts.router.has_wide_weights {
             true => wide * (1 + u64::from(!is_cuda && dtype != DType::Float32)),
             false => self.row(hidden),
         };
         let steps = [
             self.row(hidden + 2 * width),
-            self.row((2 + self.activation_copies().max(2)) * width),
+            self.row((2 + activation_copies(&experts.mlp).max(2)) * width),
             self.row(hidden) + weighted,
         ];
         let per_pick = steps.into_iter().fold(0, Ord::max) + INDEX_BYTES;
         let router = 3 * experts.count as u64 * FLOAT32;
-        router.max(experts.active as u64 * per_pick + wide)
+        // The shared expert's result, and the experts' own input.
+        let beside = if experts.join() == Some(Join::Normed) { self.row(2 * hidden) } else { 0 };
+        beside + router.max(experts.active as u64 * per_pick + wide)
+    }
+}
+
+fn activation_copies(mlp: &Mlp) -> usize {
+    match mlp.activation {
+        Activation::GeluNew => 4,
+        Activation::ClampedSwiglu { .. } => 5,
+        _ => 1,
     }
 }

@@ -1,6 +1,5 @@
 //! The memory of a rank's weights.
 
-use std::collections::BTreeMap;
 use std::ops::Add;
 
 use crynux_protocol::description::{Description, Format, Layout, Part, TensorId};
@@ -98,9 +97,9 @@ pub fn first_alike_layers(model: &Description) -> Vec<usize> {
             formats[layer].push((id.part, format));
         }
     }
-    let mut firsts = BTreeMap::new();
-    let kinds = model.layers.iter().zip(formats).map(|(it, own)| (it.is_linear, it.is_sparse, own));
-    kinds.enumerate().map(|(index, kind)| *firsts.entry(kind).or_insert(index)).collect()
+    let kinds = Vec::from_iter(model.layers.iter().zip(formats));
+    let first = |index: usize| kinds[..index].iter().position(|kind| *kind == kinds[index]);
+    (0..kinds.len()).map(|index| first(index).unwrap_or(index)).collect()
 }
 
 /// A rank loads the matrices that share an input into one tensor. This is the first of them.
@@ -113,6 +112,7 @@ fn first_of_stack(shard: &RankShard, id: TensorId) -> TensorId {
         Up if is_joined => Gate,
         LinearKey | LinearValue => LinearQuery,
         LinearGate | Beta | TimeStep if is_invariant => LinearQuery,
+        BetaTimeStep if is_invariant => LinearInputs,
         KeyConv | ValueConv => QueryConv,
         SharedGate if is_invariant => Router,
         ExpertUp => ExpertGate,

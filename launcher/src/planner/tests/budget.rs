@@ -60,7 +60,7 @@ fn activations_follow_the_chunk_and_not_the_context() {
     };
     assert_eq!(activations(8192, 2048), activations(131_072, 2048));
     // The MLP's first use holds two results of its gate and `up`.
-    let two_results = 2048 * 2 * (2 * dense().intermediate * 2) as u64;
+    let two_results = 2048 * 2 * (2 * dense().layers[0].mlp().unwrap().intermediate * 2) as u64;
     let added = activations(8192, 4096) - activations(8192, 2048);
     assert!((two_results..2 * two_results).contains(&added), "{added}");
 }

@@ -3,7 +3,7 @@
 use crynux_protocol::description::{DType, Description, Part};
 use crynux_protocol::draft::{Drafter, DrafterKind, Speculation};
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::plan::{Mode, Numerics, Plan, Pool, RankPlan};
+use crynux_protocol::plan::{LayerShard, Mode, Numerics, Plan, Pool};
 use crynux_protocol::weights::Weights;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
@@ -36,9 +36,14 @@ fn assert_drafter_is_budgeted(model: &Description, drafter: &Description, plan: 
         let Some(LoadRequest { plan: inner, rank, .. }) = request.of_drafter() else { continue };
         let shard = &inner.ranks[rank];
         assert_eq!(shard.layers, 0..drafter.layers.len());
-        assert!(inner.ranks.iter().flat_map(|it| it.heads.clone()).eq(0..drafter.heads));
+        let heads = Vec::from_iter(drafter.layers.iter().map(|layer| layer.mixer.heads()[0]));
+        for (layer, &heads) in heads.iter().enumerate() {
+            let held = inner.ranks.iter().flat_map(|it| it.layer_shards[layer].heads.clone());
+            assert!(held.eq(0..heads));
+        }
         assert!(inner.ranks.iter().flat_map(|it| it.vocab.clone()).eq(0..drafter.vocab));
-        let can_split = plan.mode == Mode::TensorParallel && plan.world_size() <= drafter.heads;
+        let can_split = plan.mode == Mode::TensorParallel
+            && heads.iter().all(|&heads| plan.world_size() <= heads);
         assert_eq!(inner.world_size(), if can_split { plan.world_size() } else { 1 });
         assert_eq!(shard.memory_parts.weights, inner.weight_bytes(drafter, rank));
 
@@ -47,11 +52,11 @@ fn assert_drafter_is_budgeted(model: &Description, drafter: &Description, plan: 
         let caches = [cache_tensors(model, plan, own), cache_tensors(drafter, &inner, shard)];
         assert!(caches.concat().iter().sum::<usize>() as u64 <= own.memory_parts.cache);
         if drafter.is_prediction_head {
-            let ranges = |it: &RankPlan| {
-                [&it.heads, &it.kv_heads, &it.intermediate, &it.expert_intermediate, &it.hidden]
-                    .map(Clone::clone)
-            };
-            assert_eq!((ranges(shard), &shard.vocab), (ranges(own), &own.vocab));
+            let attention = model.layers.iter().rposition(|it| it.attention().is_some()).unwrap();
+            let LayerShard { heads, kv_heads, .. } = own.layer_shards[attention].clone();
+            let last = LayerShard { heads, kv_heads, ..own.layer_shards.last().unwrap().clone() };
+            assert_eq!(shard.layer_shards, [last]);
+            assert_eq!((&shard.hidden, &shard.vocab), (&own.hidden, &own.vocab));
             let held = own.shards(model, plan.numerics);
             assert!(held.iter().any(|it| it.tensor.id.part == Part::Embedding));
         }
@@ -74,6 +79,8 @@ proptest! {
         is_mixed in any::<bool>(),
         options in options(),
     ) {
+        // A prediction head copies a layer with attention.
+        prop_assume!(draft.is_some() || model.attentions().next().is_some());
         let mut machine = cards(&free);
         if is_mixed {
             machine.slots[0].name = "Another card".into();

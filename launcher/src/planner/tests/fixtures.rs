@@ -1,6 +1,6 @@
 //! Models and machines for the planner's tests.
 
-use crynux_protocol::description::{DType, Description};
+use crynux_protocol::description::{Attention, DType, Description};
 use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Numerics, Plan};
 use serde_json::{Value, json};
@@ -18,6 +18,11 @@ pub fn describe(config: Value) -> Description {
 /// 7 billion parameters, with 32 heads and 8 KV heads.
 pub fn dense() -> Description {
     describe(json!({"model_type": "mistral", "sliding_window": null}))
+}
+
+pub fn with_attention(mut model: Description, change: impl FnMut(&mut Attention)) -> Description {
+    model.attentions_mut().for_each(change);
+    model
 }
 
 pub fn invariant() -> PlanOptions {

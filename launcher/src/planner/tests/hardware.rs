@@ -3,7 +3,7 @@
 use crynux_protocol::description::DType;
 use crynux_protocol::plan::{Mode, Numerics, Plan};
 
-use super::fixtures::{consumer_cards, dense, invariant};
+use super::fixtures::{consumer_cards, dense, invariant, with_attention};
 use crate::devices::Machine;
 use crate::planner::{ModeChoice, PlanOptions, assumed_link_speed, plan};
 
@@ -38,9 +38,9 @@ fn the_links_change_neither_a_named_mode_nor_one_that_decides_the_bits() {
 
 #[test]
 fn slow_links_cost_little_of_the_context() {
-    let mut model = dense();
     // Three ranks share the heads evenly, while one of their stages has two layers of four.
-    (model.heads, model.kv_heads, model.max_positions) = (48, 48, 1 << 20);
+    let mut model = with_attention(dense(), |it| (it.heads, it.kv_heads) = (48, 48));
+    model.max_positions = 1 << 20;
     model.layers.truncate(4);
     let links = Some(assumed_link_speed(1e8));
     let machine = Machine { links, ..consumer_cards(3) };
@@ -55,9 +55,9 @@ fn slow_links_cost_little_of_the_context() {
 
 #[test]
 fn a_context_that_only_a_device_map_holds_gets_one() {
-    let mut model = dense();
     // Every tensor-parallel rank holds the one KV head.
-    (model.kv_heads, model.max_positions) = (1, 1 << 22);
+    let mut model = with_attention(dense(), |it| it.kv_heads = 1);
+    model.max_positions = 1 << 22;
     let on_cards = |options| plan(&model, DType::BFloat16, &consumer_cards(2), &options);
     let stages = on_cards(PlanOptions { mode: ModeChoice::DeviceMap, ..invariant() }).unwrap();
     let asked = PlanOptions { context: Some(stages.context), ..invariant() };
@@ -82,7 +82,8 @@ fn cards_before_ampere_leave_room_for_the_scores_of_a_full_context() {
     let plan_on =
         |card| plan(&dense(), DType::Float16, &of_architecture(card), &PlanOptions::default());
     let [old, new] = [75, 80].map(|card| plan_on(card).unwrap().context);
-    let scores = |context: usize| (dense().heads * context * context * size_of::<f32>()) as u64;
+    let [heads, _] = dense().layers[0].mixer.heads();
+    let scores = |context: usize| (heads * context * context * size_of::<f32>()) as u64;
     let free = consumer_cards(1).slots[0].free_bytes;
     assert!(2 * scores(old) < free / 2 && scores(new) > free, "{old} and {new}");
 }

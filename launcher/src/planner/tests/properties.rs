@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use crynux_protocol::description::{DType, Description, Experts, Layout, Part, Quantize};
+use crynux_protocol::description::{
+    DType, Description, FeedForward, Layout, Mixer, Part, Quantize,
+};
 use crynux_protocol::plan::{CacheDType, Mode, Numerics, Plan, Pool, RankPlan, SLAB_PAGES, Shard};
 use crynux_protocol::step::PAGE_TOKENS;
 use proptest::prelude::*;
@@ -41,8 +43,9 @@ prop_compose! {
         tied in any::<bool>(),
         biased in any::<bool>(),
         window in select(vec![100, 4096]),
+        has_unlike_layers in proptest::bool::weighted(0.3),
     ) -> Description {
-        describe(json!({
+        let mut model = describe(json!({
             "model_type": family, "num_hidden_layers": layers, "num_key_value_heads": kv_heads,
             "num_attention_heads": kv_heads * heads_per_kv, "hidden_size": kv_heads * heads_per_kv * 128,
             "intermediate_size": intermediate, "vocab_size": vocab, "tie_word_embeddings": tied,
@@ -50,7 +53,13 @@ prop_compose! {
             "sliding_window": matches!(family, "mistral" | "gemma3_text").then_some(window),
             "num_experts": 8, "num_experts_per_tok": 2, "mlp_only_layers": [0, 3],
             "linear_num_key_heads": kv_heads, "linear_num_value_heads": kv_heads * heads_per_kv,
-        }))
+        }));
+        if has_unlike_layers && model.layout == Layout::Linear {
+            for it in model.attentions_mut().skip(1).step_by(2) {
+                (it.kv_heads, it.head_dim) = (it.kv_heads / it.kv_heads.min(4), 2 * it.head_dim);
+            }
+        }
+        model
     }
 }
 
@@ -106,7 +115,8 @@ fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
             Numerics::Reference if model.layout == Layout::Joined => false,
             Numerics::Reference => matches!(part, Query | Key | Value | AttentionOutput),
         };
-        let unit = if by_heads { model.head_dim } else { 1 };
+        let layer = tensor.id.layer.filter(|_| by_heads);
+        let unit = layer.map_or(1, |layer| model.layers[layer].mixer.value_dim());
         let mut next = 0;
         for shard in held {
             let block = if by_rows { &shard.rows } else { &shard.columns };
@@ -145,24 +155,31 @@ fn assert_cache_is_within_limits(model: &Description, options: &PlanOptions, pla
 
 /// The sizes of the tensors that a rank allocates for a full cache.
 pub fn cache_tensors(model: &Description, plan: &Plan, rank: &RankPlan) -> Vec<usize> {
-    let layers = || model.layers[rank.layers.clone()].iter();
     let is_fp8 = plan.paging.is_some_and(|paging| paging.dtype == CacheDType::Fp8);
-    let head = if is_fp8 { model.head_dim + 1 } else { model.head_dim * plan.dtype.bytes() };
-    let entry = 2 * rank.kv_heads.len() * head;
-    let Some(paging) = plan.paging else {
-        return vec![layers().filter(|it| !it.is_linear).count() * entry * plan.token_capacity];
+    let block_bytes = |layer: usize, tokens: usize| {
+        let own = &rank.layer_shards[layer];
+        match model.layers[layer].mixer {
+            Mixer::Attention(it) => {
+                let head = if is_fp8 { it.head_dim + 1 } else { it.head_dim * plan.dtype.bytes() };
+                2 * own.kv_heads.len() * head * tokens
+            }
+            Mixer::Linear(it) => {
+                let values = own.heads.len() * it.value_dim;
+                let channels = 2 * own.kv_heads.len() * it.key_dim + values;
+                4 * (values * it.key_dim + (it.taps - 1) * channels)
+            }
+        }
     };
-    let state = model.linear_attention.map_or(0, |linear| {
-        let values = rank.linear_heads.len() * linear.value_dim;
-        let channels = 2 * rank.linear_key_heads.len() * linear.key_dim + values;
-        4 * (values * linear.key_dim + (linear.taps - 1) * channels)
-    });
+    let Some(paging) = plan.paging else {
+        let layers = rank.layers.clone().filter(|&it| model.layers[it].attention().is_some());
+        return vec![layers.map(|layer| block_bytes(layer, plan.token_capacity)).sum()];
+    };
     let tensors = Pool::ALL.into_iter().flat_map(|pool| {
-        let layers = layers().filter(|layer| paging.pool_of(layer) == pool).count();
-        let (bytes, slab) =
-            if pool == Pool::States { (state, 1) } else { (entry * PAGE_TOKENS, SLAB_PAGES) };
-        let blocks = paging.blocks[pool];
-        (0..blocks).step_by(slab).map(move |first| slab.min(blocks - first) * layers * bytes)
+        let layers = rank.layers.clone().filter(|&it| paging.pool_of(&model.layers[it]) == pool);
+        let bytes: usize = layers.map(|layer| block_bytes(layer, PAGE_TOKENS)).sum();
+        let (blocks, slab) =
+            (paging.blocks[pool], if pool == Pool::States { 1 } else { SLAB_PAGES });
+        (0..blocks).step_by(slab).map(move |first| slab.min(blocks - first) * bytes)
     });
     tensors.collect()
 }
@@ -170,18 +187,11 @@ pub fn cache_tensors(model: &Description, plan: &Plan, rank: &RankPlan) -> Vec<u
 fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
     for (rank, rank_plan) in plan.ranks.iter().enumerate() {
         assert!(!rank_plan.layers.is_empty());
-        let used = |head: usize| head / model.heads_per_kv();
-        assert_eq!(
-            rank_plan.kv_heads,
-            used(rank_plan.heads.start)..used(rank_plan.heads.end - 1) + 1
-        );
         assert!(plan.ranks[..rank].iter().all(|other| other.slot != rank_plan.slot));
-        if let Some(linear) = model.linear_attention {
-            let (heads, heads_per_kv) = (&rank_plan.linear_heads, linear.values_per_key());
-            assert_eq!(
-                rank_plan.linear_key_heads,
-                heads.start / heads_per_kv..heads.end.div_ceil(heads_per_kv)
-            );
+        for (layer, own) in model.layers.iter().zip(&rank_plan.layer_shards) {
+            let [heads, kv_heads] = layer.mixer.heads();
+            let used = |head: usize| head / (heads / kv_heads);
+            assert_eq!(own.kv_heads, used(own.heads.start)..used(own.heads.end - 1) + 1);
         }
         // A contiguous cache is a tensor for each task, so its rounding is left to the reserve.
         let is_rounded = |bytes: usize| plan.paging.is_some() && bytes >= 10 << 20;
@@ -208,13 +218,13 @@ fn assert_within_budget(model: &Description, machine: &Machine, plan: &Plan) {
 /// The blocks cover `size` in order, and none is wider than it must be. Returns their widths.
 fn assert_tiled(
     plan: &Plan,
-    block: fn(&RankPlan) -> &Range<usize>,
+    block: impl Fn(&RankPlan) -> &Range<usize>,
     size: usize,
     unit: usize,
 ) -> Vec<usize> {
     let widest = size.div_ceil(unit).div_ceil(plan.world_size()) * unit;
     let mut next = 0;
-    for block in plan.ranks.iter().map(block) {
+    for block in plan.ranks.iter().map(&block) {
         assert_eq!((block.start, block.start % unit), (next, 0));
         assert!((1..=widest).contains(&block.len()), "{block:?} of {size}");
         next = block.end;
@@ -224,16 +234,15 @@ fn assert_tiled(
 }
 
 /// The fewest KV heads that all ranks hold together, by trying every even split of the heads.
-fn fewest_kv_heads(model: &Description, ranks: usize) -> usize {
-    let (least, heads_per_kv) = (model.heads / ranks, model.heads_per_kv());
+fn fewest_kv_heads([heads, kv_heads]: [usize; 2], ranks: usize) -> usize {
+    let (least, heads_per_kv) = (heads / ranks, heads / kv_heads);
     let held = |wider: u32| {
         let before = |rank: usize| rank * least + (wider % (1 << rank)).count_ones() as usize;
         (0..ranks)
             .map(|rank| before(rank + 1).div_ceil(heads_per_kv) - before(rank) / heads_per_kv)
             .sum()
     };
-    let splits =
-        (0..1u32 << ranks).filter(|wider| wider.count_ones() as usize == model.heads % ranks);
+    let splits = (0..1u32 << ranks).filter(|wider| wider.count_ones() as usize == heads % ranks);
     splits.map(held).min().unwrap()
 }
 
@@ -252,8 +261,17 @@ proptest! {
         ranks in 2..12usize,
         threads in 1..9usize,
     ) {
-        let experts = model.experts.map(|experts| Experts { intermediate, ..experts });
-        let model = Description { intermediate, experts, vocab: model.vocab.min(60_000), ..model };
+        let mut model = Description { vocab: model.vocab.min(60_000), ..model };
+        for layer in &mut model.layers {
+            match &mut layer.feed_forward {
+                FeedForward::Dense(mlp) => mlp.intermediate = intermediate,
+                FeedForward::Experts(experts) => {
+                    experts.mlp.intermediate = intermediate;
+                    experts.shared.iter_mut().for_each(|it| it.mlp.intermediate = intermediate);
+                }
+            }
+        }
+        let [heads, _] = model.layers[0].mixer.heads();
         let numerics = Some(Numerics::Invariant);
         let on = |ranks, threads, mode| {
             let options = PlanOptions { mode, numerics, context: Some(100), ..Default::default() };
@@ -262,21 +280,27 @@ proptest! {
         let planned = on(ranks, threads, ModeChoice::Auto);
         prop_assert_eq!(&planned.fingerprint, &on(1, 1, ModeChoice::Auto).fingerprint);
         prop_assert_eq!(&planned.fingerprint, &on(ranks, 1, ModeChoice::DeviceMap).fingerprint);
-        prop_assert_eq!(planned.reason.contains("attention head"), ranks > model.heads);
-        if model.heads == 1 {
+        prop_assert_eq!(planned.reason.contains("attention head"), ranks > heads);
+        if heads == 1 {
             prop_assert_eq!(planned.mode, Mode::DeviceMap);
             return Ok(());
         }
-        let ranks = ranks.min(model.heads);
+        let ranks = ranks.min(heads);
         prop_assert_eq!((planned.mode, planned.world_size()), (Mode::TensorParallel, ranks));
 
-        let heads = assert_tiled(&planned, |rank| &rank.heads, model.heads, 1);
-        prop_assert!(heads.iter().all(|&heads| heads >= model.heads / ranks));
-        let kv_heads: usize = planned.ranks.iter().map(|rank| rank.kv_heads.len()).sum();
-        prop_assert_eq!(kv_heads, fewest_kv_heads(&model, ranks));
+        for (index, layer) in model.layers.iter().enumerate() {
+            let widths = assert_tiled(&planned, |rank| &rank.layer_shards[index].heads, heads, 1);
+            prop_assert!(widths.iter().all(|&width| width >= heads / ranks));
+            let kv_heads = planned.ranks.iter().map(|rank| rank.layer_shards[index].kv_heads.len());
+            prop_assert_eq!(kv_heads.sum::<usize>(), fewest_kv_heads(layer.mixer.heads(), ranks));
+        }
         let unit = if intermediate.div_ceil(16) < ranks { 1 } else { 16 };
+        let is_dense = model.layers[0].mlp().is_some();
         for widths in [
-            assert_tiled(&planned, |rank| &rank.intermediate, intermediate, unit),
+            assert_tiled(&planned, |rank| match is_dense {
+                true => &rank.layer_shards[0].intermediate,
+                false => &rank.layer_shards[0].expert_intermediate,
+            }, intermediate, unit),
             assert_tiled(&planned, |rank| &rank.hidden, model.hidden, 16),
             assert_tiled(&planned, |rank| &rank.vocab, model.vocab, 16),
         ] {

@@ -4,7 +4,7 @@ use crynux_protocol::description::{DType, Description};
 use crynux_protocol::plan::{Mode, Numerics, Plan, Transformers};
 use serde_json::json;
 
-use super::fixtures::{cards, cpu_ranks, dense, describe};
+use super::fixtures::{cards, cpu_ranks, dense, describe, with_attention};
 use crate::devices::{Machine, Platform};
 use crate::planner::{ModeChoice, PlanOptions, PlanReport, TpFallback, plan};
 
@@ -79,7 +79,8 @@ fn transformers_5_19_splits_a_tied_embedding_with_its_head() {
     assert_eq!(new.ranks[1].vocab, 16_000..32_000);
     let half = (16_000 * model.hidden * 2) as u64;
     assert_eq!(old.weight_bytes(&model, 1) - new.weight_bytes(&model, 1), half);
-    let kv_bytes_per_token = model.layers.len() * model.kv_heads * model.head_dim * 2;
+    let kv_bytes_per_token: usize =
+        model.attentions().map(|it| it.kv_heads * it.head_dim * 2).sum();
     // The allocator rounds the half from 125 MiB up to 126.
     let freed = half as usize - (1 << 20);
     assert_eq!(new.token_capacity - old.token_capacity, freed / kv_bytes_per_token);
@@ -184,7 +185,7 @@ fn fingerprints_change_only_when_results_do() {
     let distinct = std::collections::BTreeSet::from([
         single,
         half.fingerprint,
-        auto(&Description { qk_norm: true, ..model.clone() }, &cards(&[80])).fingerprint,
+        auto(&with_attention(dense(), |it| it.has_qk_norm = true), &cards(&[80])).fingerprint,
         fingerprint(&other_card),
         fingerprint(&cards(&[80; 2])),
         fingerprint(&cards(&[80; 4])),

@@ -119,9 +119,13 @@ pub(super) struct RankView {
 impl PlanView {
     pub fn new(status: &Status, deployment: &Deployment, model: Option<String>) -> Self {
         let Deployment { kind, plan, .. } = deployment;
-        let mut names = None;
+        let (mut names, mut shown_layer) = (None, 0);
         let (family, parameters, layers, heads) = match kind {
-            ModelKind::Decoder(it) => (&it.family, it.parameters(), it.layers.len(), it.heads),
+            ModelKind::Decoder(it) => {
+                shown_layer = it.first_attention();
+                let [heads, _] = it.layers[shown_layer].mixer.heads();
+                (&it.family, it.parameters(), it.layers.len(), heads)
+            }
             ModelKind::Pipeline(pipeline) => {
                 let units = pipeline.units(plan.dtype, plan.context);
                 names = Some(units.iter().map(|unit| unit.name.clone()).collect());
@@ -138,7 +142,7 @@ impl PlanView {
             pid: status.pid,
             restarts: status.restarts,
             layers: status.plan.layers.clone(),
-            heads: status.plan.heads.clone(),
+            heads: status.plan.layer_shards.get(shown_layer).map_or(0..0, |it| it.heads.clone()),
             weight_bytes: status.planned_bytes,
         });
         Self {

@@ -8,6 +8,7 @@ use crynux_protocol::plan::{PerPool, Pool};
 use tch::Tensor;
 
 use super::blocks::BlockTable;
+use super::feed_forward::Router;
 use super::images::PassImages;
 use super::layer::{Linear, Params};
 use super::stage::Stage;
@@ -43,8 +44,14 @@ pub trait Kernels {
     /// Token embeddings, with the scale or the learned positions if the model has them.
     fn embed(&self) -> Result<Tensor>;
     fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor>;
-    /// `residual` plus the norm of `input`.
-    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Params) -> Result<Tensor>;
+    /// `residual` plus the norm of `input`, all times the one element of any `factor`.
+    fn add_norm(
+        &self,
+        residual: &Tensor,
+        input: &Tensor,
+        scale: &Params,
+        factor: Option<&Tensor>,
+    ) -> Result<Tensor>;
     fn matmul(
         &self,
         input: &Tensor,
@@ -81,7 +88,7 @@ pub trait Kernels {
     /// Linear attention, from the convolution to the gated norm. It advances the rows' recurrent
     /// states.
     fn linear_attention(&self, layer: usize, qkv: Tensor, width: usize) -> Result<Tensor>;
-    fn route(&self, logits: &Tensor) -> Result<Self::Routes>;
+    fn route(&self, router: &Router, logits: &Tensor) -> Result<Self::Routes>;
     /// Multiplies each pick's input by its expert's matrix, and gives a row per pick, token by
     /// token. `input` has a row for each token or for each pick. If `is_gated`, the outputs are
     /// paired as in a gated MLP.
@@ -89,7 +96,7 @@ pub trait Kernels {
         &self,
         routes: &Self::Routes,
         input: &Tensor,
-        matrices: &Matrix,
+        matrices: &Linear,
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor>;
@@ -125,7 +132,7 @@ pub enum Epilogue<'a> {
         residual: &'a Tensor,
         first_column: usize,
     },
-    /// Leaves the outputs in float32.
+    /// Leaves the outputs in float32, soft-capped if the model says so.
     Logits,
 }
 

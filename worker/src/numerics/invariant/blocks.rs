@@ -4,17 +4,16 @@ use std::rc::Rc;
 
 use crynux_protocol::plan::{CacheDType, PerPool, Pool, SLAB_PAGES};
 use crynux_protocol::span::{BlockCopy, BlockId, NewBlocks};
-use crynux_protocol::step::PAGE_TOKENS;
 use tch::{Kind, Tensor};
 
 use super::stage::Stage;
 use crate::error::{Error, Result};
 use crate::sys::host_memory::byte_size;
 
-/// A page is `[layers, 2, kv_heads, PAGE_TOKENS, head_dim]`, keys before values, and on the CPU each
-/// head's keys are transposed. In FP8 a head has one more byte, and each backend orders a layer's
-/// bytes in its own way. A state is `[layers, state_size]` in float32. What has not been written is
-/// left from another task, and may not be finite.
+/// A page has `[2, kv_heads, PAGE_TOKENS, head_dim]` for each layer in turn, keys before values, and on
+/// the CPU each head's keys are transposed. In FP8 a head has one more byte, and each backend orders a
+/// layer's bytes in its own way. A state is `[layers, state_size]` in float32. What has not been
+/// written is left from another task, and may not be finite.
 pub type Block = Rc<Tensor>;
 
 /// A row's blocks in one pool. An entry behind the row's sliding window is missing, or by now
@@ -66,14 +65,13 @@ impl BlockStore {
 
 /// At least one block, and no more than `most`.
 fn new_slab(stage: &Stage, pool: Pool, most: usize) -> Result<Tensor> {
-    let (layers, heads) = (stage.layers_in(pool), stage.shard.kv_heads.len());
-    let (head_size, kind) = match stage.paging.dtype {
-        CacheDType::Model => (stage.model.head_dim, stage.kind),
-        CacheDType::Fp8 => (stage.model.head_dim + 1, Kind::Uint8),
+    let kind = match stage.paging.dtype {
+        CacheDType::Model => stage.kind,
+        CacheDType::Fp8 => Kind::Uint8,
     };
     let (shape, kind) = match stage.linear().filter(|_| pool == Pool::States) {
-        Some(linear) => (vec![1, layers, linear.state_size()], Kind::Float),
-        None => (vec![most.min(SLAB_PAGES), layers, 2, heads, PAGE_TOKENS, head_size], kind),
+        Some(linear) => (vec![1, stage.layers_in(pool), linear.state_size()], Kind::Float),
+        None => (vec![most.min(SLAB_PAGES), stage.page_elements(pool, stage.layers.len())], kind),
     };
     let shape = Vec::from_iter(shape.into_iter().map(|size| size as i64));
     stage.device.allocate_apart(&shape, kind)

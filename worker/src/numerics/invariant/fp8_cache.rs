@@ -30,9 +30,11 @@ pub struct KeyBias<'a> {
 
 impl<'a> KeyBias<'a> {
     pub fn of(stage: &'a Stage, layer: usize) -> Option<Self> {
-        let (model, bias) = (&stage.model, stage.layers[layer].qkv.bias.as_ref());
-        // A norm leaves no constant part.
-        let qkv = bias.filter(|_| stage.paging.dtype == CacheDType::Fp8 && !model.qk_norm)?;
+        let (model, attention) = (&stage.model, *stage.settings(layer).attention()?);
+        // A norm leaves no constant part, and a sink's score would not move with the keys'.
+        let is_of_use = !attention.has_qk_norm && !attention.has_sinks;
+        let bias = stage.layers[layer].mixer.qkv.bias.as_ref();
+        let qkv = bias.filter(|_| stage.paging.dtype == CacheDType::Fp8 && is_of_use)?;
         // Up to this angle, a bias that has turned is no further from its start than from zero.
         Some(Self { qkv, max_frequency: FRAC_PI_3 / model.max_positions as f32 })
     }

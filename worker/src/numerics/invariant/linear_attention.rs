@@ -1,7 +1,7 @@
 //! The sizes of a rank's shard of linear attention, and of the recurrent state of a row.
 
-use crynux_protocol::description::{Description, LinearAttention};
-use crynux_protocol::plan::RankPlan;
+use crynux_protocol::description::LinearAttention;
+use crynux_protocol::plan::LayerShard;
 
 /// Added to the sum of squares when a query or a key is L2-normalised.
 pub const L2_NORM_EPSILON: f32 = 1e-6;
@@ -16,13 +16,13 @@ pub struct LinearAttentionShard {
 }
 
 impl LinearAttentionShard {
-    pub fn of(model: &Description, shard: &RankPlan) -> Option<Self> {
-        model.linear_attention.map(|model| Self {
+    pub fn new(model: LinearAttention, shard: &LayerShard) -> Self {
+        Self {
             model,
-            key_heads: shard.linear_key_heads.len(),
-            value_heads: shard.linear_heads.len(),
-            group_offset: shard.linear_heads.start % model.values_per_key(),
-        })
+            key_heads: shard.kv_heads.len(),
+            value_heads: shard.heads.len(),
+            group_offset: shard.heads.start % model.values_per_key(),
+        }
     }
 
     pub fn keys(&self) -> usize {

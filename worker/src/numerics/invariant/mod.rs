@@ -5,15 +5,19 @@
 //! kernels, and `model` runs the launcher's steps on the tasks in flight. A `drafter` is a second,
 //! smaller decoder over the same kernels.
 
+mod attention;
 mod backend;
 mod blocks;
+mod common_blocks;
 mod cpu;
 mod cuda;
 mod drafter;
+mod feed_forward;
 mod fp8_cache;
 mod images;
 mod layer;
 mod linear_attention;
+mod mixer;
 mod model;
 mod pass;
 mod rope;

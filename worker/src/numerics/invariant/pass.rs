@@ -2,12 +2,14 @@
 
 use std::ops::Range;
 
-use crynux_protocol::plan::RankPlan;
+use crynux_protocol::description::Mixer;
+use crynux_protocol::plan::{LayerShard, RankPlan};
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::Tensor;
 
 use super::backend::{Epilogue, Kernels, NextMatmul, PassOptions, PassOutput};
-use super::layer::{Experts, Linear, Mlp, Params};
+use super::feed_forward::{Experts, Mlp};
+use super::layer::{Linear, Params};
 use super::stage::{InputProjection, Stage};
 use crate::collective::{Columns, Group};
 use crate::decoder::{Blocks, forward};
@@ -55,6 +57,17 @@ impl<K: Kernels> Pass<'_, K> {
             [alone] => Columns::repeating(width(alone), total),
             all => Columns::new(all.iter().map(width).collect()),
         }
+    }
+
+    /// The same for a layer's heads or intermediate range, of which each has `size` columns.
+    fn layer_columns(
+        &self,
+        index: usize,
+        size: usize,
+        range: impl Fn(&LayerShard) -> &Range<usize>,
+    ) -> Columns {
+        let total = range(&LayerShard::whole(&self.stage.settings(index))).len() * size;
+        self.columns(total, |rank| range(self.stage.layer_shard(rank, index)).len() * size)
     }
 
     fn hidden_columns(&self) -> Columns {
@@ -112,12 +125,14 @@ impl<K: Kernels> Pass<'_, K> {
     fn add_result(
         &self,
         residual: &Tensor,
-        norm: Option<&Params>,
+        (norm, factor): (Option<&Params>, Option<&Tensor>),
         compute: impl FnOnce(Epilogue) -> Result<Tensor>,
     ) -> Result<Tensor> {
         let first_column = self.stage.shard.hidden.start;
         match norm {
-            Some(norm) => self.kernels.add_norm(residual, &compute(Epilogue::Identity)?, norm),
+            Some(norm) => {
+                self.kernels.add_norm(residual, &compute(Epilogue::Identity)?, norm, factor)
+            }
             None => compute(Epilogue::AddResidual { residual, first_column }),
         }
     }
@@ -128,47 +143,79 @@ impl<K: Kernels> Pass<'_, K> {
     }
 
     fn attend(&self, index: usize, hidden: &Tensor) -> Result<Tensor> {
-        let (model, layer) = (&self.stage.model, &self.stage.layers[index]);
-        let (input, output) = ((hidden, &layer.attention_norm), next(&layer.output));
-        let (qkv, _) = self.project(input, &layer.qkv)?;
-        let Some(linear) = self.stage.linear().filter(|_| layer.linear_attention.is_some()) else {
-            let columns = self
-                .columns(model.heads * model.head_dim, |rank| rank.heads.len() * model.head_dim);
-            return self
-                .gather(&columns, output, |kernels, width| kernels.attention(index, qkv, width));
-        };
-        let (heads, size) = (linear.model.value_heads, linear.model.value_dim);
-        let columns = self.columns(heads * size, |rank| rank.linear_heads.len() * size);
-        self.gather(&columns, output, |kernels, width| kernels.linear_attention(index, qkv, width))
+        let (layer, mixer) = (&self.stage.layers[index], self.stage.settings(index).mixer);
+        let (qkv, _) = self.project((hidden, &layer.attention_norm), &layer.mixer.qkv)?;
+        let columns = self.layer_columns(index, mixer.value_dim(), |shard| &shard.heads);
+        self.gather(&columns, next(&layer.mixer.output), |kernels, width| match mixer {
+            Mixer::Attention(_) => kernels.attention(index, qkv, width),
+            Mixer::Linear(_) => kernels.linear_attention(index, qkv, width),
+        })
     }
 
-    fn activations(&self, input: Input, mlp: &Mlp) -> Result<Tensor> {
-        let columns = self.columns(self.stage.model.intermediate, |rank| rank.intermediate.len());
+    fn activations(&self, index: usize, input: Input, mlp: &Mlp) -> Result<Tensor> {
+        let columns = self.layer_columns(index, 1, |shard| &shard.intermediate);
         self.matmul(input, (&mlp.up, Epilogue::Activate), &columns, next(&mlp.down))
     }
 
-    /// The routes, each pick's outputs in the rank's columns, and the shared expert's.
+    /// The layer's dense MLP or shared expert, from its norm on.
+    fn run_mlp(
+        &self,
+        index: usize,
+        hidden: &Tensor,
+        epilogue: Epilogue,
+        next: Option<NextMatmul>,
+    ) -> Result<Tensor> {
+        let layer = &self.stage.layers[index];
+        let mlp = layer.mlp.as_ref().ok_or_else(|| Error::fault("the layer has no MLP"))?;
+        let inner = self.activations(index, (hidden, Some(&layer.mlp_norm)), mlp)?;
+        self.matmul((&inner, None), (&mlp.down, epilogue), &self.hidden_columns(), next)
+    }
+
+    /// The routes, and the experts' input.
+    fn route(
+        &self,
+        index: usize,
+        hidden: &Tensor,
+        experts: &Experts,
+    ) -> Result<(K::Routes, Tensor)> {
+        let (Experts { router, norms, .. }, layer) = (experts, &self.stage.layers[index]);
+        let norm = norms.as_ref().map_or(&layer.mlp_norm, |norms| &norms.input);
+        let input = router.norm.as_ref().map(|_| self.kernels.norm(hidden, norm)).transpose()?;
+        let (logits, normed) =
+            self.project((hidden, router.norm.as_ref().unwrap_or(norm)), &router.matrix)?;
+        Ok((self.kernels.route(router, &logits)?, input.unwrap_or(normed)))
+    }
+
     fn run_experts(
         &self,
         index: usize,
         hidden: &Tensor,
         experts: &Experts,
-    ) -> Result<(K::Routes, Tensor, Option<Tensor>)> {
-        let (stage, layer) = (self.stage, &self.stage.layers[index]);
-        let (logits, input) = self.project((hidden, &layer.mlp_norm), &experts.router)?;
-        let routes = self.kernels.route(&logits)?;
-        let own = stage.shard.hidden.len();
-        let shared = layer.mlp.as_ref().map(|mlp| {
-            let inner = self.activations((&input, None), mlp)?;
+        epilogue: Epilogue,
+    ) -> Result<Tensor> {
+        let (own, next) = (self.stage.shard.hidden.len(), self.after(index));
+        let (routes, input) = self.route(index, hidden, experts)?;
+        let shared = self.stage.layers[index].mlp.as_ref().filter(|_| experts.norms.is_none());
+        let shared = shared.map(|mlp| {
+            let inner = self.activations(index, (&input, None), mlp)?;
             self.kernels.matmul(&inner, &mlp.down, Epilogue::Identity, own)
         });
         let shared = shared.transpose()?;
-        let columns = self.columns(experts.down.depth(), |rank| rank.expert_intermediate.len());
+        let columns = self.layer_columns(index, 1, |shard| &shard.expert_intermediate);
         let inner = self.gather(&columns, None, |kernels, width| {
             kernels.expert_matmul(&routes, &input, &experts.up, true, width)
         })?;
         let picks = self.kernels.expert_matmul(&routes, &inner, &experts.down, false, own)?;
-        Ok((routes, picks, shared))
+        drop((input, inner));
+        let sum = self.gather(&self.hidden_columns(), next, |kernels, width| {
+            kernels.combine_experts(&routes, &picks, shared.as_ref(), epilogue, width)
+        })?;
+        let Some(norms) = &experts.norms else { return Ok(sum) };
+        drop(picks);
+        // Such a layer has result norms, so `epilogue` is the identity.
+        let shared = self.run_mlp(index, hidden, epilogue, None)?;
+        let shared = self.kernels.norm(&shared, &norms.shared_result)?;
+        self.kernels.add_norm(&shared, &sum, &norms.result, None)
     }
 
     fn project_input(&self, embeddings: &Tensor, weights: &InputProjection) -> Result<Tensor> {
@@ -179,7 +226,7 @@ impl<K: Kernels> Pass<'_, K> {
             self.kernels.norm(hidden, &weights.hidden_norm)?,
         ];
         let (input, matrix) = (Tensor::f_cat(&halves, 1)?, &weights.projection);
-        let next = self.stage.layers.first().and_then(|layer| next(&layer.qkv));
+        let next = self.stage.layers.first().and_then(|layer| next(&layer.mixer.qkv));
         self.matmul((&input, None), (matrix, Epilogue::Identity), &self.hidden_columns(), next)
     }
 
@@ -197,7 +244,7 @@ impl<K: Kernels> Pass<'_, K> {
     /// The first matmul after a layer, if it is on this rank.
     fn after(&self, index: usize) -> Option<NextMatmul<'_>> {
         let head = self.stage.head.as_ref().map(|head| &head.projection);
-        next(self.stage.layers.get(index + 1).map(|layer| &layer.qkv).or(head)?)
+        next(self.stage.layers.get(index + 1).map(|layer| &layer.mixer.qkv).or(head)?)
     }
 }
 
@@ -229,37 +276,29 @@ impl<K: Kernels> Blocks for Pass<'_, K> {
     fn attention(&mut self, index: usize, hidden: Tensor) -> Result<Tensor> {
         let (layer, attended) = (&self.stage.layers[index], self.attend(index, &hidden)?);
         let next = match (&layer.experts, &layer.mlp) {
-            (Some(experts), _) => next(&experts.router),
+            (Some(experts), _) => next(&experts.router.matrix),
             (None, mlp) => mlp.as_ref().map(|mlp| NextMatmul {
                 matrix: &mlp.up.weight,
-                is_gated: self.stage.model.gated_mlp,
+                is_gated: self.stage.common.is_gated,
             }),
         };
-        self.add_result(&hidden, layer.result_norms[0].as_ref(), |epilogue| {
-            self.matmul((&attended, None), (&layer.output, epilogue), &self.hidden_columns(), next)
+        self.add_result(&hidden, (layer.result_norms[0].as_ref(), None), |epilogue| {
+            self.matmul(
+                (&attended, None),
+                (&layer.mixer.output, epilogue),
+                &self.hidden_columns(),
+                next,
+            )
         })
     }
 
     fn mlp(&mut self, index: usize, hidden: Tensor) -> Result<Tensor> {
-        let (layer, next) = (&self.stage.layers[index], self.after(index));
-        let (norm, columns) = (layer.result_norms[1].as_ref(), self.hidden_columns());
-        let hidden = match (&layer.experts, &layer.mlp) {
-            (Some(experts), _) => {
-                let (routes, picks, shared) = self.run_experts(index, &hidden, experts)?;
-                self.add_result(&hidden, norm, |epilogue| {
-                    self.gather(&columns, next, |kernels, width| {
-                        kernels.combine_experts(&routes, &picks, shared.as_ref(), epilogue, width)
-                    })
-                })?
-            }
-            (None, Some(mlp)) => {
-                let inner = self.activations((&hidden, Some(&layer.mlp_norm)), mlp)?;
-                self.add_result(&hidden, norm, |epilogue| {
-                    self.matmul((&inner, None), (&mlp.down, epilogue), &columns, next)
-                })?
-            }
-            (None, None) => return Err(Error::fault("a layer has neither experts nor an MLP")),
-        };
+        let layer = &self.stage.layers[index];
+        let ending = (layer.result_norms[1].as_ref(), layer.output_scale.as_ref());
+        let hidden = self.add_result(&hidden, ending, |epilogue| match &layer.experts {
+            Some(experts) => self.run_experts(index, &hidden, experts, epilogue),
+            None => self.run_mlp(index, &hidden, epilogue, self.after(index)),
+        })?;
         self.options.images.map_or(Ok(()), |images| images.add_after(index, &hidden))?;
         Ok(hidden)
     }

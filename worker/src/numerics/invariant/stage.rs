@@ -1,13 +1,16 @@
 //! A rank's weights under `invariant`.
 
-use crynux_protocol::description::{Description, Experts, Part, Rope, TensorId};
+use crynux_protocol::description::{Description, Experts, Part, TensorId};
 use crynux_protocol::message::LoadRequest;
-use crynux_protocol::plan::{Mode, Paging, Pool, RankPlan};
+use crynux_protocol::plan::{LayerShard, Mode, Paging, Pool, RankPlan};
 use crynux_quant::Tiles;
 use tch::{Kind, Tensor};
 
-use super::layer::{Layer, Linear, LinearAttentionWeights, Params};
+use super::attention::AttentionShard;
+use super::common_blocks::CommonBlocks;
+use super::layer::{Layer, Linear, Params};
 use super::linear_attention::LinearAttentionShard;
+use super::mixer::LinearAttentionWeights;
 use super::rope::RopeTable;
 use crate::device::{Device, kind_of};
 use crate::error::{Error, Result};
@@ -18,13 +21,14 @@ pub struct Stage {
     pub device: Device,
     pub kind: Kind,
     pub model: Description,
+    pub common: CommonBlocks,
     pub shard: RankPlan,
     pub paging: Paging,
     /// The shards of the ranks that hold these layers, this one's included, by rank.
     pub peer_shards: Vec<RankPlan>,
     pub embedding: Option<Matrix>,
     pub position_embedding: Option<Tensor>,
-    /// The model's table, and then that of sliding-window layers, if they have their own.
+    /// One for each of [`Description::ropes`].
     pub rope_tables: Vec<RopeTable>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
@@ -63,7 +67,7 @@ impl Stage {
         loader: &mut Loader,
     ) -> Result<Self> {
         let LoadRequest { description: model, plan, rank, .. } = request;
-        let shard = plan.ranks[*rank].clone();
+        let (shard, common) = (plan.ranks[*rank].clone(), CommonBlocks::of(model)?);
         let [table, head] =
             [Part::Embedding, Part::Head].map(|part| Rows::all(TensorId::weight(None, part)));
         let owner = target.filter(|_| model.is_prediction_head);
@@ -75,8 +79,9 @@ impl Stage {
         let embedding = embedding.transpose()?;
         let input_projection = owner.map(|_| InputProjection::load(loader)).transpose()?;
         let position_embedding = loader.take(TensorId::weight(None, Part::PositionEmbedding))?;
-        let layers = shard.layers.clone().map(|layer| Layer::load(model, &shard, layer, loader));
-        let layers = layers.collect::<Result<_>>()?;
+        let load_layer =
+            |layer: usize| Layer::load(model, &shard.layer_shards[layer], layer, loader);
+        let layers = shard.layers.clone().map(load_layer).collect::<Result<_>>()?;
         let head = shard.samples.then(|| -> Result<_> {
             let shared = owner.and_then(|owner| owner.head.as_ref());
             let projection = match (shared, embedding.as_ref().filter(|_| model.tied_head)) {
@@ -86,11 +91,12 @@ impl Stage {
             };
             Ok(Head { norm: Params::load(None, Part::FinalNorm, loader)?, projection })
         });
-        let rope_tables = ropes(model).map(|rope| RopeTable::new(rope, device.torch()));
+        let rope_tables = model.ropes.iter().map(|rope| RopeTable::new(rope, device.torch()));
         Ok(Self {
             device,
             kind: kind_of(plan.dtype),
             model: model.clone(),
+            common,
             paging: plan.paging.ok_or_else(|| Error::fault("the plan has no paged cache"))?,
             peer_shards: match plan.mode {
                 Mode::TensorParallel => plan.ranks.clone(),
@@ -137,25 +143,36 @@ impl Stage {
         self.model.layers[self.shard.layers.start + layer]
     }
 
-    /// Which of `rope_tables` a layer takes, if there are any.
-    pub fn rope_table_index(&self, layer: usize) -> usize {
-        usize::from(self.rope_tables.len() > 1 && self.settings(layer).window.is_some())
+    /// The part of a layer that one of `peer_shards` has.
+    pub fn layer_shard<'a>(&self, rank: &'a RankPlan, layer: usize) -> &'a LayerShard {
+        &rank.layer_shards[self.shard.layers.start + layer]
+    }
+
+    pub fn attention(&self, layer: usize) -> Result<AttentionShard> {
+        let (settings, shard) = (self.settings(layer), self.layer_shard(&self.shard, layer));
+        let attention = settings.attention().map(|&it| AttentionShard::new(it, shard));
+        attention.ok_or_else(|| Error::fault("the layer has no attention over a cache"))
+    }
+
+    pub fn rope_table(&self, attention: &AttentionShard) -> Option<&RopeTable> {
+        attention.model.rope.map(|index| &self.rope_tables[index])
     }
 
     pub fn linear(&self) -> Option<LinearAttentionShard> {
-        LinearAttentionShard::of(&self.model, &self.shard)
+        let layer = self.model.layers.iter().position(|it| it.linear_attention().is_some())?;
+        Some(LinearAttentionShard::new(self.common.linear?, &self.shard.layer_shards[layer]))
     }
 
     pub fn linear_attention(
         &self,
         layer: usize,
     ) -> Result<(LinearAttentionShard, &LinearAttentionWeights)> {
-        let both = self.linear().zip(self.layers[layer].linear_attention.as_ref());
+        let both = self.linear().zip(self.layers[layer].mixer.linear_attention.as_ref());
         both.ok_or_else(|| Error::fault("the layer has no linear attention"))
     }
 
     pub fn experts(&self) -> Result<Experts> {
-        self.model.experts.ok_or_else(|| Error::fault("the model has no experts"))
+        self.common.experts.ok_or_else(|| Error::fault("the model has no experts"))
     }
 
     pub fn pool_of(&self, layer: usize) -> Pool {
@@ -165,6 +182,13 @@ impl Stage {
     /// A layer's index in a block of its pool.
     pub fn slot(&self, layer: usize) -> usize {
         (0..layer).filter(|&earlier| self.pool_of(earlier) == self.pool_of(layer)).count()
+    }
+
+    /// What the layers before `end` take of a page in `pool`, which is where that one starts.
+    pub fn page_elements(&self, pool: Pool, end: usize) -> usize {
+        let layers = (0..end).filter(|&layer| self.pool_of(layer) == pool);
+        let shards = layers.flat_map(|layer| self.attention(layer));
+        shards.map(|shard| shard.page_elements(self.paging.dtype)).sum()
     }
 
     pub fn layers_in(&self, pool: Pool) -> usize {
@@ -181,9 +205,4 @@ impl InputProjection {
             projection: Linear::load(&[rows], false, loader)?,
         })
     }
-}
-
-/// The model's RoPE settings, in the order of [`Stage::rope_tables`].
-pub fn ropes(model: &Description) -> impl Iterator<Item = &Rope> {
-    model.rope().into_iter().chain(&model.window_rope)
 }

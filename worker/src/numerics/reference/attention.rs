@@ -13,7 +13,7 @@ use crate::error::Result;
 use crate::nn::{Linear, WeightAndBias, normalize};
 
 pub struct Attention {
-    pub settings: description::Layer,
+    pub settings: description::Attention,
     /// Which of the cache's layers is this one's.
     slot: usize,
     qkv: QkvProjection,
@@ -30,7 +30,7 @@ enum QkvProjection {
 impl Attention {
     pub fn load(
         parts: &mut LayerLoader,
-        settings: description::Layer,
+        settings: description::Attention,
         slot: usize,
     ) -> Result<Self> {
         let [query, key, value] = [Part::Query, Part::Key, Part::Value];
@@ -46,7 +46,7 @@ impl Attention {
                 Layout::Joined => QkvProjection::Joined(parts.joined(&[query, key, value])?),
                 Layout::Conv1d => QkvProjection::Joined(parts.linear(Part::QueryKeyValue)?),
             },
-            head_norms: match parts.model.qk_norm {
+            head_norms: match settings.has_qk_norm {
                 true => Some([parts.norm(Part::QueryNorm)?, parts.norm(Part::KeyNorm)?]),
                 false => None,
             },
@@ -63,10 +63,10 @@ impl Attention {
         normed: &Tensor,
     ) -> Result<Tensor> {
         let (rows, length) = input.tokens.size2()?;
-        let head_dim = matmuls.stage.model.head_dim as i64;
+        let head_dim = self.settings.head_dim as i64;
         let mut qkv = self.project(matmuls, normed)?;
         let mut gate = None;
-        if matmuls.stage.model.gated_attention {
+        if self.settings.is_gated {
             let both = qkv[0].f_view([rows, length, -1, 2 * head_dim])?;
             let [queries, gates] = into_array(both.f_chunk(2, -1)?)?;
             (qkv[0], gate) = (queries, Some(gates.f_reshape([rows * length, -1])?));
@@ -87,8 +87,8 @@ impl Attention {
         match &self.qkv {
             QkvProjection::Separate(matrices) => matmuls.each(normed, matrices.each_ref()),
             QkvProjection::Joined(matrix) => {
-                let (model, all) = (&matmuls.stage.model, matmuls.column_parallel(normed, matrix)?);
-                let keys = (model.kv_heads * model.head_dim) as i64;
+                let all = matmuls.column_parallel(normed, matrix)?;
+                let keys = (self.settings.kv_heads * self.settings.head_dim) as i64;
                 into_array(all.f_split_with_sizes([all.size2()?.1 - 2 * keys, keys, keys], 1)?)
             }
         }
@@ -105,9 +105,10 @@ impl Attention {
         let (model, Self { settings, slot, .. }) = (&matmuls.stage.model, self);
         let heads =
             |query, unstored| AttentionInput { settings: *settings, slot: *slot, query, unstored };
-        let fused = matmuls.stage.fused.as_ref().filter(|fused| fused.rotates).zip(cos_sin);
+        let fused =
+            matmuls.stage.fused.as_ref().filter(|fused| fused.head_dim.is_some()).zip(cos_sin);
         let mut norms = self.head_norms.as_ref();
-        if fused.is_none() || model.head_dim != NORMED_HEAD_DIM {
+        if fused.is_none() || settings.head_dim != NORMED_HEAD_DIM {
             for (heads, scale) in qkv.iter_mut().zip(norms.take().into_iter().flatten()) {
                 *heads = normalize(heads, model.norm, scale)?;
             }

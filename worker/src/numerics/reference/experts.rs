@@ -1,7 +1,7 @@
 //! A mixture of experts. The host never learns what the router chose, except inside libtorch's
 //! grouped matmul.
 
-use crynux_protocol::description::{self, Activation, Part, TensorId};
+use crynux_protocol::description::{self, Part, TensorId};
 use tch::{Kind, Tensor};
 
 use super::layer::LayerLoader;
@@ -13,7 +13,6 @@ use crate::nn::{Linear, WeightAndBias, gate_halves, project};
 
 pub struct Experts {
     routing: description::Experts,
-    activation: Activation,
     router: WeightAndBias,
     /// `[experts, 2 × intermediate, hidden]`: the gate, and `up` below it.
     gate_up: Tensor,
@@ -41,11 +40,10 @@ impl Experts {
             routing,
             gate_up: stack(&[Part::ExpertGate, Part::ExpertUp])?,
             down: stack(&[Part::ExpertDown])?,
-            activation: parts.model.activation,
             router: parts.matrix(Part::Router)?,
-            shared: match routing.has_shared {
-                true => Some((Mlp::load(parts)?, parts.linear(Part::SharedGate)?)),
-                false => None,
+            shared: match routing.shared {
+                Some(it) => Some((Mlp::load(parts, it.mlp)?, parts.linear(Part::SharedGate)?)),
+                None => None,
             },
         })
     }
@@ -73,10 +71,10 @@ impl Experts {
         let probabilities = project(input, &self.router)?.f_softmax(-1, Kind::Float)?;
         let (mut weights, experts) =
             probabilities.f_topk(self.routing.active as i64, -1, true, true)?;
-        if self.routing.renormalizes {
+        if self.routing.router.renormalizes {
             weights = weights.f_div(&weights.f_sum_dim_intlist(-1, true, None)?)?;
         }
-        if !self.routing.wide_weights {
+        if !self.routing.router.has_wide_weights {
             weights = weights.f_to_kind(input.kind())?;
         }
         Ok(Routes { experts: experts.f_reshape([-1])?, weights: weights.f_reshape([-1])? })
@@ -91,7 +89,10 @@ impl Experts {
             input.f_internal_grouped_mm(&matrices.f_transpose(1, 2)?, Some(&ends), None, None)
         };
         let tokens = order.f_floor_divide_scalar(self.routing.active as i64)?;
-        let inner = gate_halves(&matmul(pick(input, &tokens)?, &self.gate_up)?, self.activation)?;
+        let inner = gate_halves(
+            &matmul(pick(input, &tokens)?, &self.gate_up)?,
+            self.routing.mlp.activation,
+        )?;
         let results = pick(&matmul(inner, &self.down)?, &order.f_argsort(-1, false)?)?;
         Ok(results.f_mul(&routes.weights.f_unsqueeze(1)?)?)
     }
@@ -103,7 +104,7 @@ impl Experts {
             Ok(columns.f_squeeze_dim(2)?)
         };
         let repeated = input.f_repeat_interleave_self_int(self.routing.active as i64, 0, None)?;
-        let inner = gate_halves(&matmul(repeated, &self.gate_up)?, self.activation)?;
+        let inner = gate_halves(&matmul(repeated, &self.gate_up)?, self.routing.mlp.activation)?;
         Ok(matmul(inner, &self.down)?.f_mul(&routes.weights.f_unsqueeze(1)?)?)
     }
 }
@@ -127,12 +128,10 @@ mod tests {
             routing: description::Experts {
                 count: 6,
                 active: 3,
-                intermediate: 8,
-                renormalizes: true,
-                wide_weights: false,
-                has_shared: false,
+                mlp: description::Mlp::gated(8, description::Activation::Silu),
+                router: description::Router::SOFTMAX,
+                shared: None,
             },
-            activation: Activation::Silu,
             router: WeightAndBias { weight: random(&[16, 6]), bias: None },
             gate_up: random(&[6, 16, 16]),
             down: random(&[6, 16, 8]),

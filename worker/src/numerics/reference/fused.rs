@@ -3,7 +3,7 @@
 //! Each repeats libtorch's roundings and its order of summing. They are used only for sizes where
 //! that order is known, and only once `fused_check` has seen them agree on this card.
 
-use crynux_protocol::description::{Description, Layout, NormKind};
+use crynux_protocol::description::{Attention, Description, Layout, NormKind};
 use tch::{Kind, Tensor};
 
 use super::rope::CosSin;
@@ -24,9 +24,8 @@ pub const NORMED_HEAD_DIM: usize = 128;
 pub struct Fused {
     stream: Stream,
     epsilon: f32,
-    head_dim: usize,
-    /// Whether [`Self::rotate_and_store`] supports this model's heads.
-    pub rotates: bool,
+    /// The size of the heads, if [`Self::rotate_and_store`] supports them.
+    pub head_dim: Option<usize>,
     add_and_normalize: Kernel,
     rotate_and_store: Kernel,
     silu_and_mul: Kernel,
@@ -62,13 +61,19 @@ fn build(kind: Kind, norm: NormKind, hidden: usize, head_dim: usize) -> Build {
         .define("HEAD_DIM", head_dim)
 }
 
-fn has_plain_heads(model: &Description) -> bool {
-    model.norm.kind == NormKind::Rms
-        && model.rope().is_some_and(|rope| rope.dimensions == model.head_dim)
-        && model.window_rope.is_none()
+/// The size of the heads, if every layer's have one shape and take only a norm and one RoPE.
+fn plain_head_dim(model: &Description) -> Option<usize> {
+    let Attention { kv_heads, head_dim, .. } = *model.attentions().next()?;
+    let is_plain = |it: &Attention| {
+        (it.kv_heads, it.head_dim, it.rope) == (kv_heads, head_dim, Some(0))
+            && !(it.is_gated || it.has_value_norm || it.values_share_projection)
+    };
+    let is_supported = model.norm.kind == NormKind::Rms
         && model.layout == Layout::Linear
-        && !model.gated_attention
-        && model.head_dim.is_multiple_of(4)
+        && model.attentions().all(is_plain)
+        && model.ropes[0].dimensions == head_dim
+        && head_dim.is_multiple_of(4);
+    is_supported.then_some(head_dim)
 }
 
 /// How many threads libtorch spreads the mean of one of `count` float32 rows over. `None` where it
@@ -90,7 +95,8 @@ impl Fused {
         if kind == Kind::Float || model.norm.kind == NormKind::Layer || !rows_fit {
             return Ok(None);
         }
-        let build = build(kind, model.norm.kind, model.hidden, model.head_dim);
+        let head_dim = plain_head_dim(model);
+        let build = build(kind, model.norm.kind, model.hidden, head_dim.unwrap_or(NORMED_HEAD_DIM));
         if !build.runs_on(card)? {
             return Ok(None);
         }
@@ -98,8 +104,7 @@ impl Fused {
         Ok(Some(Self {
             stream,
             epsilon: model.norm.epsilon as f32,
-            head_dim: model.head_dim,
-            rotates: has_plain_heads(model),
+            head_dim,
             add_and_normalize: module.kernel("add_and_normalize")?,
             rotate_and_store: module.kernel("rotate_and_store")?,
             silu_and_mul: module.kernel("silu_and_mul")?,
@@ -152,7 +157,7 @@ impl Fused {
         cache_info: &Tensor,
         layer: usize,
     ) -> Result<()> {
-        assert!(self.rotates && (scales.is_none() || self.head_dim == NORMED_HEAD_DIM));
+        assert!(self.head_dim.is_some_and(|it| scales.is_none() || it == NORMED_HEAD_DIM));
         let ((rows, positions, count, _), (_, _, kv_count, _)) = (qkv[0].size4()?, qkv[1].size4()?);
         let [queries, keys, values] = qkv.each_ref().map(Address::of);
         let [query_scale, key_scale] =

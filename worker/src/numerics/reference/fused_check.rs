@@ -19,9 +19,7 @@ const MEANS: i64 = 48;
 const HEAD_POSITIONS: i64 = 2048;
 
 pub fn agrees(fused: &Fused, stage: &Stage) -> Result<bool> {
-    Ok(norms_agree(fused, stage)?
-        && (!fused.rotates || heads_agree(fused, stage)?)
-        && gates_agree(fused, stage)?)
+    Ok(norms_agree(fused, stage)? && heads_agree(fused, stage)? && gates_agree(fused, stage)?)
 }
 
 fn random_scale(stage: &Stage, width: usize) -> Result<WeightAndBias> {
@@ -61,7 +59,7 @@ fn norms_agree(fused: &Fused, stage: &Stage) -> Result<bool> {
 }
 
 fn heads_agree(fused: &Fused, stage: &Stage) -> Result<bool> {
-    let head_dim = stage.model.head_dim;
+    let Some(head_dim) = fused.head_dim else { return Ok(true) };
     let scales = [random_scale(stage, head_dim)?, random_scale(stage, head_dim)?];
     let scales = (head_dim == NORMED_HEAD_DIM).then_some(&scales);
     let random =

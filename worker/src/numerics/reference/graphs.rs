@@ -42,10 +42,8 @@ impl DecodeGraphs {
         let tokens = Tensor::f_zeros([key.rows, 1], indices)?;
         let cache_info = Tensor::f_zeros([CACHE_INFO_LEN as i64], indices)?;
         let states = RecurrentStates::new(stage, key.rows as usize)?;
-        if let Some(linear) = stage.linear_layers().next() {
-            linear.warm_up(&states)?;
-        }
-        if stage.model.experts.is_some() || stage.model.bitsandbytes.is_some() {
+        stage.linear_layers().try_for_each(|linear| linear.warm_up(&states))?;
+        if stage.model.has_experts() || stage.model.bitsandbytes.is_some() {
             // Gathered experts and dequantised matrices are large, and a capture cannot reclaim
             // what a prefill left cached.
             stage.device.release_cached_memory()?;

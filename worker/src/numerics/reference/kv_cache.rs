@@ -1,7 +1,9 @@
 //! A task's KV cache, and attention over it. Attention's kernel depends on the exact length, so it
 //! stays outside the graphs.
 
-use crynux_protocol::description::Layer;
+use std::collections::{BTreeMap, BTreeSet};
+
+use crynux_protocol::description::Attention;
 use crynux_protocol::job::Job;
 use tch::{Kind, Tensor};
 
@@ -19,7 +21,7 @@ pub const CACHE_INFO_LEN: usize = 4;
 
 /// One layer's new queries, keys and values, each `[rows, heads, positions, head_dim]`.
 pub struct AttentionInput {
-    pub settings: Layer,
+    pub settings: Attention,
     /// Which of the cache's layers they belong to.
     pub slot: usize,
     pub query: Tensor,
@@ -29,9 +31,10 @@ pub struct AttentionInput {
 
 /// One task's keys and values, with room for all that it may generate.
 pub struct KvCache {
-    /// `[2 × layers, rows, kv_heads, positions, head_dim]`. Linear layers have no part in it.
-    block: Tensor,
-    /// The block's keys and values, for each layer.
+    /// `[2 × layers, rows, kv_heads, positions, head_dim]`, for each shape that the layers' heads
+    /// have. Linear layers have no part in them.
+    blocks: Vec<Tensor>,
+    /// The blocks' keys and values, for each layer.
     halves: Vec<Tensor>,
     capacity: i64,
     /// How many positions every layer holds.
@@ -43,14 +46,22 @@ pub struct KvCache {
 
 impl KvCache {
     pub fn new(stage: &Stage, job: &Job) -> Result<Self> {
-        let layers = stage.layers.len() - stage.linear_layers().count();
         let (prompt, capacity) = (job.prompt.len(), job.cached_positions());
-        let shape =
-            [2 * layers, job.rows, stage.shard.kv_heads.len(), capacity, stage.model.head_dim];
-        let block = Tensor::f_empty(shape.map(|size| size as i64), stage.options())?;
+        let shapes = Vec::from_iter(stage.shard.layers.clone().filter_map(|layer| {
+            let head_dim = stage.model.layers[layer].attention()?.head_dim;
+            Some([stage.shard.layer_shards[layer].kv_heads.len(), head_dim])
+        }));
+        let (mut blocks, mut halves) = (Vec::new(), BTreeMap::new());
+        for heads @ [kv_heads, head_dim] in BTreeSet::from_iter(shapes.iter().copied()) {
+            let slots = (0..2 * shapes.len()).filter(|half| shapes[half / 2] == heads);
+            let shape = [slots.clone().count(), job.rows, kv_heads, capacity, head_dim];
+            let block = Tensor::f_empty(shape.map(|size| size as i64), stage.options())?;
+            halves.extend(slots.zip(block.f_unbind(0)?));
+            blocks.push(block);
+        }
         Ok(Self {
-            halves: block.f_unbind(0)?,
-            block,
+            halves: halves.into_values().collect(),
+            blocks,
             capacity: capacity as i64,
             length: 0,
             position_offset: i64::from(job.positions_at(prompt)[0]) - prompt as i64,
@@ -63,7 +74,7 @@ impl KvCache {
     pub fn cache_info(&self) -> [i64; CACHE_INFO_LEN] {
         [
             self.length,
-            Address::of(&self.block).into(),
+            self.blocks.first().map_or(Address::NULL, Address::of).into(),
             self.capacity,
             self.length + self.position_offset,
         ]
@@ -72,10 +83,12 @@ impl KvCache {
     /// Gives each row the cache of its parent, in place. The prompt moves too, since the rows of a
     /// prefill need not agree in every bit.
     pub fn reorder(&mut self, parents: &Tensor) -> Result<()> {
-        let bytes = self.block.numel() * self.block.kind().elt_size_in_bytes();
-        let positions = (REORDERED_BYTES * self.capacity as usize / bytes.max(1)).max(1);
-        for mut part in self.block.f_narrow(3, 0, self.length)?.f_split(positions as i64, 3)? {
-            part.f_copy_(&part.f_index_select(1, parents)?)?;
+        for block in &self.blocks {
+            let bytes = block.numel() * block.kind().elt_size_in_bytes();
+            let positions = (REORDERED_BYTES * self.capacity as usize / bytes.max(1)).max(1);
+            for mut part in block.f_narrow(3, 0, self.length)?.f_split(positions as i64, 3)? {
+                part.f_copy_(&part.f_index_select(1, parents)?)?;
+            }
         }
         self.states.reorder(parents)
     }
@@ -97,13 +110,13 @@ impl KvCache {
         // kernel.
         let mask = (visible >= window).then(|| window_mask(stage, rows, new, visible, window));
         let mask = mask.transpose()?;
-        let mut repeats = stage.model.heads_per_kv() as i64;
-        if repeats > 1 && (mask.is_some() || stage.model.head_dim > MAX_GQA_HEAD_DIM) {
+        let mut repeats = settings.heads_per_kv() as i64;
+        if repeats > 1 && (mask.is_some() || settings.head_dim > MAX_GQA_HEAD_DIM) {
             (keys, values) = (repeat_heads(&keys, repeats)?, repeat_heads(&values, repeats)?);
             repeats = 1;
         }
         let causal = new > 1 && mask.is_none();
-        let scale = settings.attention_scale;
+        let scale = settings.scale;
         let attend = Tensor::f_scaled_dot_product_attention;
         Ok(attend(&heads.query, &keys, &values, mask, 0.0, causal, scale, repeats > 1)?)
     }

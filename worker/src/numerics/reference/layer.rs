@@ -1,6 +1,6 @@
 //! One layer's weights, in the layout of the checkpoint.
 
-use crynux_protocol::description::{Description, Layout, NormKind, Part, TensorId};
+use crynux_protocol::description::{self, Description, Layout, NormKind, Part, TensorId};
 use tch::{Kind, Tensor};
 
 use super::attention::Attention;
@@ -43,17 +43,24 @@ impl Layer {
         let parts = &mut LayerLoader { model, layer: Some(index), loader, quantizer };
         Ok(Self {
             attention_norm: parts.norm(Part::AttentionNorm)?,
-            mixer: match model.linear_attention.filter(|_| settings.is_linear) {
-                Some(sizes) => Mixer::LinearAttention(GatedDeltaNet::load(parts, sizes, slot)?),
-                None => Mixer::Attention(Attention::load(parts, settings, slot)?),
+            mixer: match settings.mixer {
+                description::Mixer::Linear(it) => {
+                    Mixer::LinearAttention(GatedDeltaNet::load(parts, it, slot)?)
+                }
+                description::Mixer::Attention(it) => {
+                    Mixer::Attention(Attention::load(parts, it, slot)?)
+                }
             },
-            attention_result_norm: parts.result_norm(Part::AttentionResultNorm)?,
+            attention_result_norm: parts
+                .norm_if(settings.has_result_norms, Part::AttentionResultNorm)?,
             mlp_norm: parts.norm(Part::MlpNorm)?,
-            feed_forward: match model.experts.filter(|_| settings.is_sparse) {
-                Some(routing) => FeedForward::Sparse(Experts::load(parts, routing)?),
-                None => FeedForward::Dense(Mlp::load(parts)?),
+            feed_forward: match settings.feed_forward {
+                description::FeedForward::Experts(it) => {
+                    FeedForward::Sparse(Experts::load(parts, it)?)
+                }
+                description::FeedForward::Dense(it) => FeedForward::Dense(Mlp::load(parts, it)?),
             },
-            mlp_result_norm: parts.result_norm(Part::MlpResultNorm)?,
+            mlp_result_norm: parts.norm_if(settings.has_result_norms, Part::MlpResultNorm)?,
         })
     }
 }
@@ -105,8 +112,8 @@ impl LayerLoader<'_, '_> {
         Ok(WeightAndBias { weight, bias: self.bias(part)? })
     }
 
-    fn result_norm(&mut self, part: Part) -> Result<Option<WeightAndBias>> {
-        self.model.result_norms.then(|| self.norm(part)).transpose()
+    fn norm_if(&mut self, is_present: bool, part: Part) -> Result<Option<WeightAndBias>> {
+        is_present.then(|| self.norm(part)).transpose()
     }
 
     fn bias(&mut self, part: Part) -> Result<Option<Tensor>> {

@@ -14,7 +14,7 @@ use crate::error::Result;
 use crate::nn::{Linear, WeightAndBias, normalize};
 
 pub struct GatedDeltaNet {
-    sizes: LinearAttention,
+    pub sizes: LinearAttention,
     /// Which of a task's states is this layer's.
     slot: usize,
     qkv: Linear,

@@ -1,6 +1,6 @@
 //! A dense MLP.
 
-use crynux_protocol::description::{Activation, Layout, Part};
+use crynux_protocol::description::{self, Activation, Layout, Part};
 use tch::Tensor;
 
 use super::layer::LayerLoader;
@@ -9,6 +9,7 @@ use crate::error::Result;
 use crate::nn::{Linear, activate, gate_halves};
 
 pub struct Mlp {
+    activation: Activation,
     up_projection: UpProjection,
     down: Linear,
 }
@@ -22,13 +23,13 @@ enum UpProjection {
 }
 
 impl Mlp {
-    pub fn load(parts: &mut LayerLoader) -> Result<Self> {
-        let up_projection = match (parts.model.gated_mlp, parts.model.layout) {
+    pub fn load(parts: &mut LayerLoader, settings: description::Mlp) -> Result<Self> {
+        let up_projection = match (settings.is_gated, parts.model.layout) {
             (false, _) => UpProjection::Plain(parts.linear(Part::Up)?),
             (true, Layout::Joined) => UpProjection::Joined(parts.joined(&[Part::Gate, Part::Up])?),
             (true, _) => UpProjection::Gated([parts.linear(Part::Gate)?, parts.linear(Part::Up)?]),
         };
-        Ok(Self { up_projection, down: parts.linear(Part::Down)? })
+        Ok(Self { activation: settings.activation, up_projection, down: parts.linear(Part::Down)? })
     }
 
     pub fn run(&self, matmuls: &ParallelMatmul, input: &Tensor) -> Result<Tensor> {
@@ -36,7 +37,7 @@ impl Mlp {
     }
 
     fn project_up(&self, matmuls: &ParallelMatmul, input: &Tensor) -> Result<Tensor> {
-        let activation = matmuls.stage.model.activation;
+        let activation = self.activation;
         match &self.up_projection {
             UpProjection::Plain(up) => activate(&up.forward(input)?, activation),
             UpProjection::Joined(both) => {

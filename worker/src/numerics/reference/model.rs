@@ -74,7 +74,7 @@ impl Reference {
         let mut task = ReferenceTask {
             graph_key,
             // In a beam search transformers keeps to grouped experts, which may wait for the card.
-            replays: (stage.model.experts.is_none() || job.sampling.beams.is_none())
+            replays: (!stage.model.has_experts() || job.sampling.beams.is_none())
                 && !stage.model.bitsandbytes.is_some_and(|it| it.separates_outliers()),
             cache: KvCache::new(stage, job)?,
             // Several sequences are a batch from the prefill on, as in transformers.
@@ -139,10 +139,7 @@ impl Reference {
     /// keep in reserve.
     fn drop_spare_graphs(&mut self, wanted: GraphKey) {
         let model = &self.stage.model;
-        if model.experts.is_some()
-            || model.linear_attention.is_some()
-            || model.bitsandbytes.is_some()
-        {
+        if model.has_experts() || model.has_linear_attention() || model.bitsandbytes.is_some() {
             let in_use = |graph_key| self.tasks.values().any(|task| task.graph_key == graph_key);
             self.graph_cache.retain(|&graph_key, _| graph_key == wanted || in_use(graph_key));
         } else if self.tasks.is_empty() && self.graph_cache.len() > MAX_SPARE_GRAPHS {

@@ -9,7 +9,7 @@ use super::kv_cache::{AttentionInput, CACHE_INFO_LEN};
 use super::layer::{FeedForward, Mixer};
 use super::parallel::ParallelMatmul;
 use super::recurrent_states::RecurrentStates;
-use super::rope::{CosSin, RotaryEmbedding};
+use super::rope::CosSin;
 use super::stage::Stage;
 use crate::collective::Group;
 use crate::decoder::{Blocks, forward};
@@ -60,9 +60,7 @@ pub type Attend<'a> = &'a mut dyn FnMut(AttentionInput) -> Result<Tensor>;
 pub fn run(stage: &Stage, group: &Group, input: &Input, attend: Attend) -> Result<Option<Tensor>> {
     let (rows, length) = input.tokens.size2()?;
     let side_streams = stage.side_streams.as_ref().filter(|_| input.phase == Phase::Captured);
-    let cos_sin = |rotary: &Option<RotaryEmbedding>| {
-        rotary.as_ref().map(|rotary| rotary.at(input, stage.kind)).transpose()
-    };
+    let cos_sin = stage.rotaries.iter().map(|rotary| rotary.at(input, stage.kind));
     let mut pass = Pass {
         stage,
         group,
@@ -70,8 +68,7 @@ pub fn run(stage: &Stage, group: &Group, input: &Input, attend: Attend) -> Resul
         input,
         rows,
         length,
-        cos_sin: cos_sin(&stage.rotary)?,
-        window_cos_sin: cos_sin(&stage.window_rotary)?,
+        cos_sin: cos_sin.collect::<Result<_>>()?,
         attend,
     };
     forward(&mut pass, &stage.shard, group)
@@ -84,8 +81,8 @@ struct Pass<'a, 'b> {
     input: &'a Input,
     rows: i64,
     length: i64,
-    cos_sin: Option<CosSin>,
-    window_cos_sin: Option<CosSin>,
+    /// For each of the model's RoPE settings.
+    cos_sin: Vec<CosSin>,
     attend: Attend<'b>,
 }
 
@@ -185,8 +182,7 @@ impl Blocks for Pass<'_, '_> {
         let result = match &layer.mixer {
             Mixer::LinearAttention(linear) => linear.run(&self.matmuls, self.input, &output)?,
             Mixer::Attention(attention) => {
-                let windowed = attention.settings.window.and(self.window_cos_sin.as_ref());
-                let cos_sin = windowed.or(self.cos_sin.as_ref());
+                let cos_sin = attention.settings.rope.map(|rope| &self.cos_sin[rope]);
                 attention.run(&self.matmuls, self.input, cos_sin, self.attend, &output)?
             }
         };

@@ -1,11 +1,12 @@
 //! The recurrent states of a stage's linear-attention layers, for some rows.
 
+use crynux_protocol::description::LinearAttention;
 use tch::{Kind, Tensor};
 
 use super::stage::Stage;
 use crate::error::Result;
 
-/// One block of each kind, so that all layers are copied at once. Empty without linear layers.
+/// Neighbouring layers of one size share a block of each kind, so that they are copied at once.
 pub struct RecurrentStates {
     blocks: Vec<Tensor>,
     layers: Vec<RecurrentState>,
@@ -22,24 +23,26 @@ pub struct RecurrentState {
 impl RecurrentStates {
     /// The state before any token.
     pub fn new(stage: &Stage, rows: usize) -> Result<Self> {
-        let layers = stage.linear_layers().count();
-        let Some(sizes) = stage.model.linear_attention.filter(|_| layers > 0) else {
-            return Ok(Self { blocks: Vec::new(), layers: Vec::new() });
-        };
-        let zeros = |shape: &[usize], kind| {
-            let shape = [layers, rows].into_iter().chain(shape.iter().copied());
-            let shape: Vec<_> = shape.map(|size| size as i64).collect();
-            Tensor::f_zeros(shape, (kind, stage.device.torch()))
-        };
-        let channels = 2 * sizes.key_heads * sizes.key_dim + sizes.value_heads * sizes.value_dim;
-        let conv_state = zeros(&[channels, sizes.taps], stage.kind)?;
-        let recurrent_state =
-            zeros(&[sizes.value_heads, sizes.key_dim, sizes.value_dim], Kind::Float)?;
-        let layers = conv_state.f_unbind(0)?.into_iter().zip(recurrent_state.f_unbind(0)?);
-        let layers = layers
-            .map(|(conv_state, recurrent_state)| RecurrentState { conv_state, recurrent_state })
-            .collect();
-        Ok(Self { blocks: vec![conv_state, recurrent_state], layers })
+        let mut states = Self { blocks: Vec::new(), layers: Vec::new() };
+        let sizes = Vec::from_iter(stage.linear_layers().map(|layer| layer.sizes));
+        for run in sizes.chunk_by(|a, b| a == b) {
+            let zeros = |shape: &[usize], kind| {
+                let shape = [run.len(), rows].into_iter().chain(shape.iter().copied());
+                let shape: Vec<_> = shape.map(|size| size as i64).collect();
+                Tensor::f_zeros(shape, (kind, stage.device.torch()))
+            };
+            let LinearAttention { key_heads, value_heads, key_dim, value_dim, taps, .. } = run[0];
+            let channels = 2 * key_heads * key_dim + value_heads * value_dim;
+            let conv_state = zeros(&[channels, taps], stage.kind)?;
+            let recurrent_state = zeros(&[value_heads, key_dim, value_dim], Kind::Float)?;
+            let layers = conv_state.f_unbind(0)?.into_iter().zip(recurrent_state.f_unbind(0)?);
+            states.layers.extend(layers.map(|(conv_state, recurrent_state)| RecurrentState {
+                conv_state,
+                recurrent_state,
+            }));
+            states.blocks.extend([conv_state, recurrent_state]);
+        }
+        Ok(states)
     }
 
     pub fn of(&self, slot: usize) -> RecurrentState {

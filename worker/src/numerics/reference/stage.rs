@@ -29,9 +29,8 @@ pub struct Stage {
     /// A single number in the model's dtype.
     pub embedding_scale: Option<Tensor>,
     pub position_embedding: Option<Tensor>,
-    pub rotary: Option<RotaryEmbedding>,
-    /// The RoPE of sliding-window layers, where it differs.
-    pub window_rotary: Option<RotaryEmbedding>,
+    /// One for each of the model's RoPE settings.
+    pub rotaries: Vec<RotaryEmbedding>,
     pub layers: Vec<Layer>,
     pub head: Option<Head>,
     /// These two speed up a card, and do not change the result.
@@ -53,7 +52,8 @@ impl Stage {
         let position_embedding = loader.take(TensorId::weight(None, Part::PositionEmbedding))?;
         let layers = shard.layers.clone().map(|index| {
             let earlier = model.layers[shard.layers.start..index].iter();
-            let slot = earlier.filter(|layer| layer.is_linear == model.layers[index].is_linear);
+            let attends = model.layers[index].attention().is_some();
+            let slot = earlier.filter(|layer| layer.attention().is_some() == attends);
             Layer::load(model, index, slot.count(), loader, &quantizer)
         });
         let layers = layers.collect::<Result<_>>()?;
@@ -62,8 +62,7 @@ impl Stage {
         let embedding_scale = model.embedding_scale.map(|scale| {
             Tensor::f_scalar_tensor(scale, (Kind::Float, device.torch()))?.f_to_kind(kind)
         });
-        let rotary =
-            |rope: Option<_>| rope.map(|rope| RotaryEmbedding::new(rope, device)).transpose();
+        let rotaries = model.ropes.iter().map(|rope| RotaryEmbedding::new(rope, device));
         let mut stage = Self {
             device,
             kind,
@@ -75,8 +74,7 @@ impl Stage {
             embedding,
             position_embedding,
             embedding_scale: embedding_scale.transpose()?,
-            rotary: rotary(model.rope())?,
-            window_rotary: rotary(model.window_rope.as_ref())?,
+            rotaries: rotaries.collect::<Result<_>>()?,
             layers,
             fused: None,
             side_streams: None,

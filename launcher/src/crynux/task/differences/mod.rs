@@ -77,10 +77,7 @@ impl StockLlm {
         if llm.missing_tower.is_some() && do_sample == Ok(Some(true)) {
             return Some("the stock worker spends the task's random draws on the missing tower");
         }
-        if llm.model.description().experts.is_some()
-            && !llm.is_on_gpus
-            && stops_rows_separately(task)
-        {
+        if llm.model.description().has_experts() && !llm.is_on_gpus && stops_rows_separately(task) {
             return Some(
                 "on the CPU, experts round differently once the stock worker pads a sequence that \
                  has met a stop string",

@@ -23,12 +23,12 @@ impl Costs {
         let in_layers = tensors.iter().filter(|tensor| tensor.id.layer.is_some());
         let active = in_layers.map(|tensor| {
             let weights = tensor.shape.iter().product::<usize>();
-            let experts = model.experts.filter(|_| tensor.id.part.is_of_expert());
+            let experts = model.experts_of(tensor.id);
             experts.map_or(weights, |experts| weights * experts.active / experts.count)
         });
         let per_token = active.sum::<usize>() as f64;
-        let full = model.layers.iter().filter(|layer| layer.window.is_none() && !layer.is_linear);
-        let attention = 2 * model.heads * model.head_dim * full.count();
+        let full = model.attentions().filter(|it| it.window.is_none());
+        let attention: usize = full.map(|it| 2 * it.heads * it.head_dim).sum();
         let [matmuls, pairs] = model.vision.as_ref().map_or([0; 2], |tower| {
             let (patches, width) = (tower.merge * tower.merge, tower.depth * tower.hidden);
             [

@@ -32,7 +32,7 @@ struct Cases {
 impl Cases {
     fn new(cold: &Rig) -> Self {
         let (paging, model) = (cold.llm.model.plan().paging.unwrap(), cold.llm.model.description());
-        let has_windows = model.layers.iter().any(|layer| layer.window.is_some());
+        let has_windows = model.layers.iter().any(|layer| layer.window().is_some());
         assert_eq!(paging.blocks[Pool::WindowPages] > 0, has_windows, "{}", cold.name);
         let has_only_windows = paging.blocks[Pool::Pages] == 0;
 

@@ -31,6 +31,10 @@ pub struct Attention<'a> {
     pub head_dim: usize,
     pub window: Option<usize>,
     pub scale: f32,
+    /// Each head's sink, or nothing.
+    pub sinks: &'a [f32],
+    /// The last position that each token sees, where that may not be its own.
+    pub last_visible: Option<&'a [usize]>,
     /// A token's query heads start every `stride` values.
     pub queries: &'a [f32],
     pub stride: usize,
@@ -139,16 +143,17 @@ impl Attention<'_> {
         blocks
     }
 
-    fn first_visible(&self, position: usize) -> usize {
-        self.window.map_or(0, |window| (position + 1).saturating_sub(window))
+    /// The positions that one of the block's tokens sees.
+    fn visible<E>(&self, block: &Block<E>, token: usize) -> Range<usize> {
+        let position = block.positions.start + token;
+        let first = self.window.map_or(0, |window| (position + 1).saturating_sub(window));
+        first..self.last_visible.map_or(position, |all| all[block.first_token + token]) + 1
     }
 
     /// The positions that some query of the block sees.
     fn segments<E>(&self, block: &Block<E>) -> impl Iterator<Item = Range<usize>> {
-        cut_at_multiples(
-            self.first_visible(block.positions.start)..block.positions.end,
-            SEGMENT_TOKENS,
-        )
+        let end = self.visible(block, block.positions.len() - 1).end;
+        cut_at_multiples(self.visible(block, 0).start..end, SEGMENT_TOKENS)
     }
 
     /// The token and the columns of one of the block's queries.
@@ -222,8 +227,8 @@ impl Attention<'_> {
         let origin = segment.start - segment.start % SEGMENT_TOKENS;
         let within = |position: usize| position.clamp(segment.start, segment.end) - origin;
         let softmaxes = scores.chunks_mut(SEGMENT_TOKENS).enumerate().map(|(query, scores)| {
-            let position = block.positions.start + query / block.heads.len();
-            let seen = within(self.first_visible(position))..within(position + 1);
+            let visible = self.visible(block, query / block.heads.len());
+            let seen = within(visible.start)..within(visible.end);
             let scores = &mut scores[..within(segment.end).next_multiple_of(LANES)];
             simd.vectorize(
                 #[inline(always)]
@@ -256,8 +261,11 @@ impl Attention<'_> {
                     all.merge(&partial, padded_dim);
                 }
                 for (query, sums) in all.sums.chunks_mut(padded_dim).enumerate() {
-                    let ((token, columns), (_, total)) =
+                    let ((token, columns), (largest, mut total)) =
                         (self.locate(block, query), all.softmaxes[query]);
+                    if let Some(sink) = self.sinks.get(columns.start / self.head_dim) {
+                        total += math::exp(sink - largest);
+                    }
                     for sum in &mut *sums {
                         *sum /= total;
                     }

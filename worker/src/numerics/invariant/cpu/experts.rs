@@ -1,12 +1,12 @@
-//! Mixture of experts on the CPU: routing, the experts' matmuls and their weighted sum.
-
-use crynux_protocol::description::Experts;
+//! Mixture of experts on the CPU: the experts' matmuls and their weighted sum.
 
 use super::element::{AlignedFloats, Element, add_to, narrow, widen};
 use super::math;
 use super::matmul::Matmul;
+use super::router::Router;
 use super::simd::Simd;
 use super::thread_pool::ThreadPool;
+use super::weights::nth_part;
 
 /// A pick is one of a token's experts. They are numbered token by token, the likeliest first.
 pub struct Routes {
@@ -14,36 +14,25 @@ pub struct Routes {
     picks: Vec<Vec<usize>>,
     /// Each pick's weight.
     weights: Vec<f32>,
-    /// Each token's weight for the shared expert, if there is one.
+    /// Each token's weight for the shared expert, if it has a gate.
     shared_weights: Vec<f32>,
     active: usize,
 }
 
 impl Routes {
-    /// `logits` are the router's. Of experts that tie, the first is taken.
-    pub fn new<S: Simd>(simd: S, experts: Experts, logits: &mut [f32]) -> Self {
-        let Experts { count, active, renormalizes, has_shared, .. } = experts;
-        let mut picks = vec![Vec::new(); count];
+    /// `logits` has the router's for each of `tokens`.
+    pub fn new<S: Simd>(simd: S, router: &Router, tokens: usize, logits: &mut [f32]) -> Self {
+        let mut picks = vec![Vec::new(); router.experts.count];
         let (mut weights, mut shared_weights) = (Vec::new(), Vec::new());
-        for logits in logits.chunks_mut(count + usize::from(has_shared)) {
-            let (scores, shared) = logits.split_at_mut(count);
-            let mut chosen = Vec::from_iter(0..count);
-            chosen.sort_by(|&a, &b| scores[b].total_cmp(&scores[a]));
-            chosen.truncate(active);
-            let (_, mut total) = simd.vectorize(
-                #[inline(always)]
-                || math::unnormalized_softmax(simd, scores),
-            );
-            if renormalizes {
-                total = chosen.iter().map(|&expert| scores[expert]).sum();
-            }
-            for expert in chosen {
+        for logits in logits.chunks_mut(logits.len() / tokens) {
+            let (scores, shared) = logits.split_at_mut(picks.len());
+            for (expert, weight) in router.route(simd, scores) {
                 picks[expert].push(weights.len());
-                weights.push(scores[expert] / total);
+                weights.push(weight);
             }
             shared_weights.extend(shared.iter().map(|&logit| math::sigmoid(logit)));
         }
-        Self { picks, weights, shared_weights, active }
+        Self { picks, weights, shared_weights, active: router.experts.active }
     }
 
     pub fn picks(&self) -> usize {
@@ -71,7 +60,8 @@ impl Routes {
             outputs.resize(picks.len() * width, E::default());
             let weights = all.weights.iter().map(|all| all.expert(expert, self.picks.len()));
             let weights = &Vec::from_iter(weights);
-            Matmul { input: &input, weights, ..*all }.compute(simd, threads, &mut outputs);
+            let bias = all.bias.map(|all| nth_part(all, expert, self.picks.len()));
+            Matmul { input: &input, weights, bias, ..*all }.compute(simd, threads, &mut outputs);
             for (row, pick) in picks.iter().enumerate() {
                 result[pick * width..][..width].copy_from_slice(&outputs[row * width..][..width]);
             }
@@ -92,7 +82,8 @@ impl Routes {
         let columns = outputs.len() / self.picks();
         let picks = token * self.active..(token + 1) * self.active;
         let terms = picks.map(|pick| (self.weights[pick], &outputs[pick * columns..]));
-        let shared = shared.map(|shared| (self.shared_weights[token], &shared[token * columns..]));
+        let shared_weight = self.shared_weights.get(token).copied().unwrap_or(1.0);
+        let shared = shared.map(|shared| (shared_weight, &shared[token * columns..]));
         let (mut sums, mut wide) = (AlignedFloats::zeros(columns), AlignedFloats::zeros(columns));
         for (weight, term) in terms.chain(shared) {
             widen(simd, &term[..columns], &mut wide);

@@ -6,6 +6,7 @@ use crynux_protocol::description::NormKind;
 use tch::{Device, Kind, Tensor};
 
 use super::super::backend::{Epilogue, Kernels};
+use super::super::feed_forward::{self, logit_factor};
 use super::super::layer::{Linear, Params};
 use super::super::stage::Stage;
 use super::element::{AlignedFloats, Element, add_to, elements, elements_mut, narrow, widen};
@@ -14,11 +15,11 @@ use super::input::Input;
 use super::linear_attention::DeltaRule;
 use super::math;
 use super::matmul::{Matmul, SliceEpilogue, SumOrder};
+use super::router::Router;
 use super::simd::{LANES, Simd};
 use super::thread_pool::ThreadPool;
 use super::weights::Weights;
 use crate::error::{Error, Result};
-use crate::weights::Matrix;
 
 pub struct CpuKernels<'a, S, E> {
     pub(super) simd: S,
@@ -37,7 +38,7 @@ impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
         Self { simd, threads, stage, input, cos_sin, element: PhantomData }
     }
 
-    fn widened(&self, tensor: &Tensor) -> AlignedFloats {
+    pub(super) fn widened(&self, tensor: &Tensor) -> AlignedFloats {
         let values = elements::<E>(tensor);
         let mut wide = AlignedFloats::zeros(values.len());
         self.simd.vectorize(
@@ -65,10 +66,12 @@ impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
         input: &Tensor,
         scale: &Params,
         residual: Option<&Tensor>,
+        factor: Option<&Tensor>,
     ) -> Result<Tensor> {
         let (simd, norm, hidden) = (self.simd, self.stage.model.norm, self.stage.model.hidden);
         let (input, bias) = (elements::<E>(input), scale.bias.as_ref().map(elements::<E>));
         let (scale, residual) = (self.scale(&scale.weight), residual.map(elements::<E>));
+        let factor = factor.map(|factor| self.widened(factor)[0]);
         let mut result = self.stage.matrix(input.len() / hidden, hidden)?;
         self.threads.for_rows(elements_mut::<E>(&mut result), hidden, |tokens, rows| {
             let mut wide = AlignedFloats::zeros(hidden);
@@ -83,6 +86,9 @@ impl<'a, S: Simd, E: Element> CpuKernels<'a, S, E> {
                         }
                         if let Some(residual) = residual {
                             add_to(simd, &residual[token * hidden..][..hidden], &mut wide);
+                        }
+                        if let Some(factor) = factor {
+                            wide.iter_mut().for_each(|value| *value *= factor);
                         }
                         narrow(simd, &wide, row);
                     }
@@ -139,11 +145,17 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
     }
 
     fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor> {
-        self.normalize(input, scale, None)
+        self.normalize(input, scale, None, None)
     }
 
-    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Params) -> Result<Tensor> {
-        self.normalize(input, scale, Some(residual))
+    fn add_norm(
+        &self,
+        residual: &Tensor,
+        input: &Tensor,
+        scale: &Params,
+        factor: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        self.normalize(input, scale, Some(residual), factor)
     }
 
     fn matmul(
@@ -153,7 +165,7 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         epilogue: Epilogue,
         width: usize,
     ) -> Result<Tensor> {
-        let model = &self.stage.model;
+        let Stage { model, common, .. } = self.stage;
         let (tokens, length) = input.size2()?;
         let is_head = matches!(epilogue, Epilogue::Logits);
         let matmul = Matmul {
@@ -164,9 +176,12 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
             length: length as usize,
             bias: matrix.bias.as_ref().map(elements),
             epilogue: match epilogue {
-                Epilogue::Identity | Epilogue::Logits => SliceEpilogue::Identity,
-                Epilogue::Activate if model.gated_mlp => SliceEpilogue::Gate(model.activation),
-                Epilogue::Activate => SliceEpilogue::Activate(model.activation),
+                Epilogue::Identity => SliceEpilogue::Identity,
+                Epilogue::Logits => model
+                    .logit_cap
+                    .map_or(SliceEpilogue::Identity, |cap| SliceEpilogue::SoftCap(cap as f32)),
+                Epilogue::Activate if common.is_gated => SliceEpilogue::Gate(common.activation),
+                Epilogue::Activate => SliceEpilogue::Activate(common.activation),
                 Epilogue::AddResidual { residual, first_column } => SliceEpilogue::Add {
                     residual: &elements(residual)[first_column..],
                     stride: model.hidden,
@@ -212,26 +227,34 @@ impl<S: Simd, E: Element> Kernels for CpuKernels<'_, S, E> {
         Ok(result)
     }
 
-    fn route(&self, logits: &Tensor) -> Result<Routes> {
-        Ok(Routes::new(self.simd, self.stage.experts()?, &mut self.widened(logits)))
+    fn route(&self, weights: &feed_forward::Router, logits: &Tensor) -> Result<Routes> {
+        let (experts, scales) = (self.stage.experts()?, weights.expert_scales.as_ref());
+        let scales = scales.map(|scales| self.widened(scales));
+        let router = Router {
+            experts,
+            logit_factor: logit_factor(&experts.router, self.stage.model.hidden),
+            choice_bias: weights.choice_bias.as_ref().map(elements),
+            expert_scales: scales.as_deref(),
+        };
+        Ok(Routes::new(self.simd, &router, self.tokens(), &mut self.widened(logits)))
     }
 
     fn expert_matmul(
         &self,
         routes: &Routes,
         input: &Tensor,
-        matrices: &Matrix,
+        matrices: &Linear,
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {
         let all = Matmul {
             order: self.order(),
             input: elements::<E>(input),
-            weights: &Weights::of(matrices),
+            weights: &Weights::of(&matrices.weight),
             length: input.size2()?.1 as usize,
-            bias: None,
+            bias: matrices.bias.as_ref().map(elements),
             epilogue: if is_gated {
-                SliceEpilogue::Gate(self.stage.model.activation)
+                SliceEpilogue::Gate(self.stage.common.activation)
             } else {
                 SliceEpilogue::Identity
             },

@@ -91,6 +91,34 @@ pub fn activate(activation: Activation, values: &mut [f32]) {
                 *x = if *x < 0.0 { 0.0 } else { *x };
             }
         }
+        Activation::ClampedSwiglu { alpha, limit } => {
+            for x in values {
+                let gate = x.clamp(f32::NEG_INFINITY, limit as f32);
+                *x = gate * sigmoid(alpha as f32 * gate);
+            }
+        }
+    }
+}
+
+/// The activation of `gates`, times the second projection of a gated MLP.
+#[inline(always)]
+pub fn gate(activation: Activation, gates: &mut [f32], ups: &mut [f32]) {
+    activate(activation, gates);
+    if let Activation::ClampedSwiglu { limit, .. } = activation {
+        for up in &mut *ups {
+            *up = up.clamp(-limit as f32, limit as f32) + 1.0;
+        }
+    }
+    for (gate, up) in gates.iter_mut().zip(ups) {
+        *gate *= *up;
+    }
+}
+
+/// `cap × tanh(x / cap)`
+#[inline(always)]
+pub fn soft_cap(cap: f32, values: &mut [f32]) {
+    for x in values {
+        *x = cap * (2.0 * sigmoid(2.0 * *x / cap) - 1.0);
     }
 }
 

@@ -43,6 +43,7 @@ impl SumOrder {
 #[derive(Clone, Copy)]
 pub enum SliceEpilogue<'a, E> {
     Identity,
+    SoftCap(f32),
     Activate(Activation),
     /// The activation of the first half of the outputs, times the second half.
     Gate(Activation),
@@ -151,13 +152,11 @@ impl<E: Element> Matmul<'_, E> {
         match self.epilogue {
             SliceEpilogue::Identity => {}
             SliceEpilogue::Activate(activation) => math::activate(activation, &mut sums),
+            SliceEpilogue::SoftCap(cap) => math::soft_cap(cap, &mut sums),
             SliceEpilogue::Gate(activation) => {
-                math::activate(activation, &mut sums);
                 let second_half = columns.start + self.columns()..columns.end + self.columns();
-                let factors = self.sums(simd, operands, tokens, &second_half);
-                for (sum, factor) in sums.iter_mut().zip(factors.iter()) {
-                    *sum *= factor;
-                }
+                let mut ups = self.sums(simd, operands, tokens, &second_half);
+                math::gate(activation, &mut sums, &mut ups);
             }
             SliceEpilogue::Add { residual, stride } => {
                 for (token, sums) in tokens.clone().zip(sums.chunks_mut(stride_of(columns))) {

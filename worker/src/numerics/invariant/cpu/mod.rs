@@ -23,6 +23,7 @@ mod matmul;
 mod noise;
 mod pages;
 mod registers;
+mod router;
 mod sampler;
 mod simd;
 #[cfg(test)]

@@ -6,6 +6,7 @@ use crynux_protocol::plan::{CacheDType, Pool};
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::Tensor;
 
+use super::super::attention::AttentionShard;
 use super::super::stage::Stage;
 use super::attention::{PagedSequence, store};
 use super::element::{Element, elements, elements_mut};
@@ -17,6 +18,7 @@ use crate::sys::host_memory::{bytes, bytes_mut};
 
 pub struct LayerCache<'a> {
     stage: &'a Stage,
+    shard: &'a AttentionShard,
     pool: Pool,
     /// Where the layer's keys and values lie in a page.
     elements: Range<usize>,
@@ -25,15 +27,11 @@ pub struct LayerCache<'a> {
 }
 
 impl<'a> LayerCache<'a> {
-    pub fn new(stage: &'a Stage, layer: usize) -> Self {
-        let heads = 2 * stage.shard.kv_heads.len() * PAGE_TOKENS;
-        let (size, exponents) = match stage.paging.dtype {
-            CacheDType::Model => (heads * stage.model.head_dim, 0),
-            CacheDType::Fp8 => (heads * stage.model.head_dim, heads),
-        };
-        let start = stage.slot(layer) * (size + exponents);
-        let (pool, end) = (stage.pool_of(layer), start + size);
-        Self { stage, pool, elements: start..end, exponents: end..end + exponents }
+    pub fn new(stage: &'a Stage, layer: usize, shard: &'a AttentionShard) -> Self {
+        let (pool, size) = (stage.pool_of(layer), shard.page_elements(CacheDType::Model));
+        let start = stage.page_elements(pool, layer);
+        let exponents = start + size..start + shard.page_elements(stage.paging.dtype);
+        Self { stage, shard, pool, elements: start..start + size, exponents }
     }
 
     /// `heads` has each token's queries, keys and values.
@@ -64,7 +62,7 @@ impl<'a> LayerCache<'a> {
                     }
                     let exponents = bytes_mut(page)[self.exponents.clone()].chunks_mut(PAGE_TOKENS);
                     for (head, exponents) in
-                        new_kv.chunks_mut(self.stage.model.head_dim).zip(exponents)
+                        new_kv.chunks_mut(self.shard.model.head_dim).zip(exponents)
                     {
                         exponents[position % PAGE_TOKENS] = divide_by_scale(head);
                     }
@@ -100,7 +98,7 @@ impl<'a> LayerCache<'a> {
         page: &mut Tensor,
     ) {
         let page = &mut elements_mut::<E>(page)[self.elements.clone()];
-        store(simd, new_kv, self.stage.model.head_dim, position, page);
+        store(simd, new_kv, self.shard.model.head_dim, position, page);
     }
 
     /// Gives `write` each token's keys and values, its position and its page.
@@ -110,14 +108,12 @@ impl<'a> LayerCache<'a> {
         heads: &[f32],
         write: impl Fn(&[f32], usize, &mut Tensor),
     ) -> Result<()> {
-        let (shard, head_dim) = (&self.stage.shard, self.stage.model.head_dim);
         let mut rows = heads.chunks(heads.len() / input.tokens.len());
         for Span { positions, blocks, .. } in input.spans {
             for (position, row) in positions.clone().zip(&mut rows) {
                 let page = blocks[self.pool].get(position / PAGE_TOKENS).and_then(Option::as_ref);
                 let page = page.ok_or_else(|| Error::fault("a position has no page"))?;
-                let new_kv =
-                    &row[shard.heads.len() * head_dim..][..2 * shard.kv_heads.len() * head_dim];
+                let new_kv = &row[self.shard.queries()..][..2 * self.shard.keys()];
                 write(new_kv, position, &mut page.shallow_clone());
             }
         }

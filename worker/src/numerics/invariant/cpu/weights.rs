@@ -148,6 +148,6 @@ impl<'a> PackedWeights<'a> {
     }
 }
 
-fn nth_part<T>(all: &[T], index: usize, count: usize) -> &[T] {
+pub fn nth_part<T>(all: &[T], index: usize, count: usize) -> &[T] {
     &all[all.len() / count * index..][..all.len() / count]
 }

@@ -52,12 +52,14 @@ kernel_struct! {
     pub struct Batch {
         pub sequences: Address,
         pub prompt: Address,
+        pub last_visible: Address,
     }
 }
 
 kernel_struct! {
     pub struct HeadLayout {
-        pub layer: i32,
+        pub sinks: Address,
+        pub page_offset: i32,
         pub count: i32,
         pub kv_count: i32,
         pub group_offset: i32,
@@ -82,6 +84,8 @@ kernel_struct! {
 kernel_struct! {
     pub struct Routes {
         pub logits: Address,
+        pub choice_bias: Address,
+        pub expert_scales: Address,
         pub experts: Address,
         pub weights: Address,
     }
@@ -116,6 +120,7 @@ kernel_struct! {
         pub outputs: i32,
         pub width: i32,
         pub kind: EpilogueKind,
+        pub bias_stride: i32,
         pub put: Put,
     }
 }
@@ -133,6 +138,7 @@ kernel_struct! {
     pub struct NormArgs {
         pub scale: Address,
         pub bias: Address,
+        pub factor: Address,
         pub result: Address,
         pub epsilon: f32,
     }

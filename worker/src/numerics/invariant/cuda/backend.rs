@@ -17,6 +17,7 @@ use super::rows::{RowState, SequenceTable};
 use crate::collective::{CapturedCollectives, Group};
 use crate::device::Device;
 use crate::error::{Error, Result};
+use crate::numerics::invariant::attention::last_visible;
 use crate::numerics::invariant::backend::{
     Backend, PassOptions, PassOutput, Row, RowSpan, SampledBatch,
 };
@@ -73,6 +74,7 @@ impl Cuda {
             sequences: self.table.address(),
             tokens,
             prompt,
+            last_visible: None,
             spans: SpanLayout::Any,
             narrow: self.narrow,
             group: None,
@@ -135,7 +137,7 @@ impl Backend for Cuda {
             longest_chunk: 0,
             stream,
             narrow: Scheduler::new(card)?,
-            programs: Programs::load(card, &stage.model, stage.kind, stage.paging.dtype)?,
+            programs: Programs::load(card, stage)?,
             packed: PackedPrograms::load(card, stage, stage.packed_layouts())?,
             prefill_matmuls: PrefillMatmuls::new(stream)?,
             table: SequenceTable::new(stage.device, stream, stage.model.vocab)?,
@@ -162,7 +164,11 @@ impl Backend for Cuda {
             self.longest_chunk = tokens;
         }
         self.table.write_chunk(row, positions)?;
-        pass::run(stage, group, &self.pass(stage, tokens, Some(&chunk)), options)
+        let last = last_visible(&stage.model, &row.job, positions);
+        let last =
+            last.map(|all| stage.device.upload(all.into_iter().map(|it| it as i64))).transpose()?;
+        let kernels = self.pass(stage, tokens, Some(&chunk));
+        pass::run(stage, group, &CudaKernels { last_visible: last.as_ref(), ..kernels }, options)
     }
 
     fn sample(

@@ -9,17 +9,22 @@ use super::abi::{self, EpilogueArgs, ExpertOperands};
 use super::kernels::{CudaKernels, THREADS, WARPS, epilogue_args};
 use super::narrow::{NARROW_THREADS, NARROW_TOKENS, Shape};
 use super::prefill_matmul::{self, TILE_OUTPUTS, TILE_TOKENS};
-use super::programs::ExpertKernels;
+use super::programs::{ExpertKernels, adds_shared};
 use super::segments::Matmul;
 use super::tiling;
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::Epilogue;
+use crate::numerics::invariant::feed_forward::Router;
+use crate::numerics::invariant::layer::Linear;
 use crate::sys::kernel::{Address, Argument};
-use crate::weights::{Matrix, Segment};
+use crate::weights::Segment;
 
 pub struct Routes {
     /// The router's result, until a kernel has been given it to choose by.
     logits: Cell<Option<Tensor>>,
+    /// The router's vectors, which live as long as the stage.
+    choice_bias: Address,
+    expert_scales: Address,
     /// Whether a matmul has been queued that waits for the routes.
     is_used: Cell<bool>,
     /// Each pick's expert.
@@ -33,7 +38,14 @@ impl Routes {
     /// The logits must be kept until the kernel is queued.
     fn with_logits(&self, logits: &Option<Tensor>) -> abi::Routes {
         let [experts, weights] = [&self.experts, &self.weights].map(Address::of);
-        abi::Routes { logits: Address::or_null(logits), experts, weights }
+        let Self { choice_bias, expert_scales, .. } = *self;
+        abi::Routes {
+            logits: Address::or_null(logits),
+            choice_bias,
+            expert_scales,
+            experts,
+            weights,
+        }
     }
 
     /// The sorted picks, and how many tiles they have.
@@ -48,13 +60,22 @@ impl CudaKernels<'_> {
         self.programs.experts.as_ref().ok_or_else(|| Error::fault("the model has no experts"))
     }
 
-    pub(super) fn choose_experts(&self, logits: &Tensor) -> Result<Routes> {
-        let Experts { count, active, has_shared, .. } = self.stage.experts()?;
+    pub(super) fn choose_experts(&self, router: &Router, logits: &Tensor) -> Result<Routes> {
+        let settings @ Experts { count, active, .. } = self.stage.experts()?;
         let (kernels, picks) = (self.expert_kernels()?, self.tokens * active);
         let experts = self.empty(Kind::Int, picks, 1)?;
-        let weights = self.empty(Kind::Float, self.tokens, active + usize::from(has_shared))?;
+        let weights =
+            self.empty(Kind::Float, self.tokens, active + usize::from(adds_shared(&settings)))?;
         let logits = Cell::new(Some(logits.shallow_clone()));
-        let routes = Routes { logits, is_used: Cell::new(false), experts, weights, tiles: None };
+        let routes = Routes {
+            logits,
+            choice_bias: Address::or_null(&router.choice_bias),
+            expert_scales: Address::or_null(&router.expert_scales),
+            is_used: Cell::new(false),
+            experts,
+            weights,
+            tiles: None,
+        };
         // In a decode step the first matmul may choose by itself.
         if self.prompt.is_none() && kernels.matmuls.is_some() {
             return Ok(routes);
@@ -86,7 +107,7 @@ impl CudaKernels<'_> {
         &self,
         routes: &Routes,
         input: &Tensor,
-        weight: &Matrix,
+        Linear { weight, bias }: &Linear,
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {
@@ -94,8 +115,9 @@ impl CudaKernels<'_> {
             || weight.segments.iter().any(|segment| matches!(segment, Segment::Packed(_)));
         let is_prefill = self.prompt.is_some() && has_tensor_cores;
         let epilogue = if is_gated { Epilogue::Activate } else { Epilogue::Identity };
-        let rows = routes.experts.numel();
-        let matmul = Matmul { weight, bias: None, epilogue, rows, width, is_prefill };
+        let (rows, experts) = (routes.experts.numel(), Some(&routes.experts));
+        let matmul =
+            Matmul { weight, bias: bias.as_ref(), experts, epilogue, rows, width, is_prefill };
         // See `await_routes` in `picks.cuh`.
         let knows_routes = routes.is_used.replace(true) && !is_gated;
         self.by_segment(matmul, |segment, _, args| match segment {

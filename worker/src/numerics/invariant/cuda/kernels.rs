@@ -12,11 +12,12 @@ use super::programs::{NORM_THREADS, Programs};
 use crate::collective::{Columns, Group, Put};
 use crate::error::{Error, Result};
 use crate::numerics::invariant::backend::{Epilogue, Kernels, NextMatmul};
+use crate::numerics::invariant::feed_forward::Router;
 use crate::numerics::invariant::layer::{Linear, Params};
 use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Stream;
 use crate::sys::kernel::{Address, Argument};
-use crate::weights::{Matrix, Segment};
+use crate::weights::Segment;
 
 /// The block size of kernels in which each thread or warp works alone.
 pub const THREADS: usize = 256;
@@ -34,6 +35,8 @@ pub struct CudaKernels<'a> {
     pub tokens: usize,
     /// The token ids of a prompt's chunk, or `None` in a decode pass.
     pub prompt: Option<&'a Tensor>,
+    /// For each token of a chunk with pictures, the last position that it may see.
+    pub last_visible: Option<&'a Tensor>,
     pub spans: SpanLayout,
     pub narrow: Scheduler,
     pub group: Option<&'a Group>,
@@ -52,7 +55,9 @@ impl CudaKernels<'_> {
     }
 
     pub(super) fn batch(&self) -> Batch {
-        Batch { sequences: self.sequences, prompt: self.prompt.map_or(Address::NULL, Address::of) }
+        let [prompt, last_visible] =
+            [self.prompt, self.last_visible].map(|it| it.map_or(Address::NULL, Address::of));
+        Batch { sequences: self.sequences, prompt, last_visible }
     }
 
     /// For the last kernel of a step, which fills `result`.
@@ -65,15 +70,21 @@ impl CudaKernels<'_> {
         NormArgs {
             scale: Address::of(&scale.weight),
             bias: Address::or_null(&scale.bias),
+            factor: Address::NULL,
             result: Address::of(result),
             epsilon: self.stage.model.norm.epsilon as f32,
         }
     }
 
-    fn launch_norm(&self, input: &Tensor, scale: &Params, residual: Address) -> Result<Tensor> {
+    fn launch_norm(
+        &self,
+        input: &Tensor,
+        scale: &Params,
+        [residual, factor]: [Address; 2],
+    ) -> Result<Tensor> {
         let (grid, result) = ([input.size2()?.0 as usize, 1, 1], input.f_empty_like()?);
-        let arguments: &[&dyn Argument] =
-            &[&Address::of(input), &self.norm_args(scale, &result), &residual];
+        let args = NormArgs { factor, ..self.norm_args(scale, &result) };
+        let arguments: &[&dyn Argument] = &[&Address::of(input), &args, &residual];
         self.programs.norm.launch(self.stream, grid, NORM_THREADS, arguments).map(|()| result)
     }
 
@@ -105,6 +116,7 @@ pub fn epilogue_args(
         outputs,
         width,
         kind,
+        bias_stride: 0,
         put: Put::default(),
     }
 }
@@ -149,11 +161,21 @@ impl Kernels for CudaKernels<'_> {
     }
 
     fn norm(&self, input: &Tensor, scale: &Params) -> Result<Tensor> {
-        self.launch_norm(input, scale, Address::NULL)
+        self.launch_norm(input, scale, [Address::NULL; 2])
     }
 
-    fn add_norm(&self, residual: &Tensor, input: &Tensor, scale: &Params) -> Result<Tensor> {
-        self.launch_norm(input, scale, Address::of(residual))
+    fn add_norm(
+        &self,
+        residual: &Tensor,
+        input: &Tensor,
+        scale: &Params,
+        factor: Option<&Tensor>,
+    ) -> Result<Tensor> {
+        self.launch_norm(
+            input,
+            scale,
+            [Address::of(residual), factor.map_or(Address::NULL, Address::of)],
+        )
     }
 
     fn fused_norm_matmul(
@@ -184,15 +206,15 @@ impl Kernels for CudaKernels<'_> {
         self.launch_linear_attention(layer, &qkv, width)
     }
 
-    fn route(&self, logits: &Tensor) -> Result<Routes> {
-        self.choose_experts(logits)
+    fn route(&self, router: &Router, logits: &Tensor) -> Result<Routes> {
+        self.choose_experts(router, logits)
     }
 
     fn expert_matmul(
         &self,
         routes: &Routes,
         input: &Tensor,
-        matrices: &Matrix,
+        matrices: &Linear,
         is_gated: bool,
         width: usize,
     ) -> Result<Tensor> {

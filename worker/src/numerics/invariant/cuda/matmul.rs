@@ -32,7 +32,15 @@ impl CudaKernels<'_> {
         let prefill =
             matmuls.filter(|_| self.prompt.is_some() && !matches!(epilogue, Epilogue::Logits));
         let (rows, is_prefill) = (input.size2()?.0 as usize, prefill.is_some());
-        let matmul = Matmul { weight, bias: bias.as_ref(), epilogue, rows, width, is_prefill };
+        let matmul = Matmul {
+            weight,
+            bias: bias.as_ref(),
+            experts: None,
+            epilogue,
+            rows,
+            width,
+            is_prefill,
+        };
         self.by_segment(matmul, |segment, columns, args| match (segment, prefill) {
             (Segment::Dense(dense), Some(matmuls)) => {
                 self.prefill_matmuls.multiply(&matmuls.prefill, input, dense, columns)
@@ -61,8 +69,15 @@ impl CudaKernels<'_> {
             return Ok(None);
         };
         let normed = input.f_empty_like()?;
-        let matmul =
-            Matmul { weight, bias: bias.as_ref(), epilogue, rows, width, is_prefill: false };
+        let matmul = Matmul {
+            weight,
+            bias: bias.as_ref(),
+            experts: None,
+            epilogue,
+            rows,
+            width,
+            is_prefill: false,
+        };
         let result = self.by_segment(matmul, |_, _, args| {
             let launch = self.narrow.launch(&shape_of(dense, args)?, rows, byte_size(input));
             let (norm, schedule) = (self.norm_args(scale, &normed), &launch.schedule);

@@ -2,6 +2,7 @@
 
 mod abi;
 mod attention;
+mod attention_programs;
 mod backend;
 mod experts;
 mod kernels;

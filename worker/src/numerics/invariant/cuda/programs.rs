@@ -1,51 +1,46 @@
 //! Compiles the kernels for one model's sizes, and looks them up.
 
-use crynux_protocol::description::{Activation, Description, NormKind, RopeScaling};
-use crynux_protocol::plan::CacheDType;
+use std::rc::Rc;
+
+use crynux_protocol::description::{Activation, Description, Experts, Join, NormKind, Scores};
 use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::Kind;
 
 use super::abi;
-use super::attention::with_cache;
+use super::attention_programs::{self, AttentionPrograms, with_attention};
 use super::narrow;
 use super::tiling::{self, Tiling};
 use crate::collective::with_put;
-use crate::error::{Error, Result};
+use crate::error::Result;
 use crate::kernels::{AMPERE, Build, Source, source};
+use crate::numerics::invariant::common_blocks::CommonBlocks;
+use crate::numerics::invariant::feed_forward::logit_factor;
 use crate::numerics::invariant::linear_attention::L2_NORM_EPSILON;
-use crate::numerics::invariant::stage::ropes;
+use crate::numerics::invariant::stage::Stage;
 use crate::sys::cuda::Card;
-use crate::sys::kernel::Kernel;
+use crate::sys::kernel::{Kernel, Module};
 
-/// These four decide the order of sums, so changing one changes the bits.
+/// These three decide the order of sums, so changing one changes the bits.
 pub const MATMUL_WARPS: usize = 16;
 pub const NORM_THREADS: usize = MATMUL_WARPS * 32;
-pub const SPLITS: usize = 32;
 pub const TEAM: usize = 8;
 
-const MAX_TENSOR_CORE_HEAD_DIM: usize = 256;
-
-const HEADERS: [Source; 13] = [
-    source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch, abi::HeadLayout),
-    source!("../kernels/", "fp8_cache.cuh"),
-    source!("../kernels/", "page_tiles.cuh"),
-    source!("../kernels/", "queries.cuh"),
+const HEADERS: [Source; 9] = [
+    source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch),
     source!("../kernels/", "epilogue.cuh", abi::EpilogueArgs, abi::EpilogueKind),
     source!("../kernels/", "tensor_core.cuh"),
     source!("../kernels/", "norm.cuh", abi::NormArgs),
-    source!("../kernels/", "rope.cuh", abi::RopeArgs),
     source!("../kernels/", "matmul.cuh", abi::Schedule),
     source!("../kernels/", "tiled_matmul.cuh"),
     source!("../kernels/", "prefill_matmul.cuh"),
     source!("../kernels/", "picks.cuh"),
     source!("../kernels/", "route.cuh", abi::Routes),
 ];
-pub const SOURCES: [Source; 6] = [
+pub const SOURCES: [Source; 5] = [
     source!("../kernels/", "token.cu"),
     source!("../kernels/", "matmul.cu"),
     source!("../kernels/", "tiled_matmul.cu"),
     source!("../kernels/", "prefill_matmul.cu"),
-    source!("../kernels/", "attention.cu"),
     source!("../kernels/", "sample.cu"),
 ];
 /// These compile only for a model that has them.
@@ -56,12 +51,11 @@ pub const LINEAR_ATTENTION: [Source; 1] =
 pub struct Programs {
     pub embed: Kernel,
     pub norm: Kernel,
-    pub rope_and_cache: Kernel,
-    pub gate_heads: Option<Kernel>,
     pub fallback_matmul: Kernel,
     /// `None` for float32.
     pub matmuls: Option<Matmuls>,
-    pub attention: Attention,
+    /// For each of the stage's layers that has attention over the cache.
+    pub attention: LayerAttention,
     pub experts: Option<ExpertKernels>,
     pub linear: Option<LinearAttentionKernels>,
     pub sample: Kernel,
@@ -76,12 +70,6 @@ pub struct Matmuls {
     pub prefill: Kernel,
     pub epilogue_by_8: Kernel,
     pub epilogue_by_1: Kernel,
-}
-
-#[expect(clippy::large_enum_variant, reason = "a model has only one")]
-pub enum Attention {
-    TensorCores { prefill: Kernel, decode: Kernel, decode_with_rope: Kernel, merge: Kernel },
-    Fallback(Kernel),
 }
 
 pub struct ExpertKernels {
@@ -106,33 +94,23 @@ pub struct LinearAttentionKernels {
     pub gated_norm: Kernel,
 }
 
-fn has_tensor_core_heads(model: &Description, kind: Kind) -> bool {
-    kind != Kind::Float
-        && model.head_dim.is_multiple_of(16)
-        && model.head_dim <= MAX_TENSOR_CORE_HEAD_DIM
-}
-
-pub fn build(model: &Description, kind: Kind, architecture: u32) -> Build {
-    let activation = match model.activation {
+pub fn build(model: &Description, kind: Kind, architecture: u32) -> Result<Build> {
+    let common = CommonBlocks::of(model)?;
+    let activation = match common.activation {
         Activation::Silu => "SILU",
         Activation::Gelu => "GELU",
         Activation::GeluNew | Activation::GeluTanh => "GELU_TANH",
         Activation::Relu => "RELU",
+        Activation::ClampedSwiglu { .. } => "CLAMPED_SWIGLU",
     };
-    let pairs = model.rope().map_or(model.head_dim.div_ceil(2), |rope| rope.dimensions / 2);
-    let has_axes = ropes(model).any(|rope| !rope.axes.is_empty());
-    let may_be_long = ropes(model).any(|rope| matches!(rope.scaling, RopeScaling::Long { .. }));
     let tiled_kernels = tiling::DENSE
         .map(|(name, tiling)| format!("KERNEL({name}, {})", tiling.fitted_to(architecture)));
     let mut build = with_put(Build::new(kind, &HEADERS))
         .needing(AMPERE)
         .define("HIDDEN", model.hidden)
         .define("VOCAB", model.vocab)
-        .define("HEAD_DIM", model.head_dim)
-        .define("HEADS_PER_KV", model.heads_per_kv())
         .define("ACTIVATION", activation)
-        .define("GATED", u8::from(model.gated_mlp))
-        .define("TENSOR_CORE_HEADS", u8::from(has_tensor_core_heads(model, kind)))
+        .define("GATED", u8::from(common.is_gated))
         .define("PAGE_TOKENS", PAGE_TOKENS)
         .define("MATMUL_WARPS", MATMUL_WARPS)
         .define("NARROW_STAGES", narrow::stages(architecture))
@@ -141,58 +119,75 @@ pub fn build(model: &Description, kind: Kind, architecture: u32) -> Build {
         .define("REGISTER_STEPS_16", narrow::register_steps(model.hidden, 16))
         .define("TILED_KERNELS", tiled_kernels.join(" "))
         .define("NORM_THREADS", NORM_THREADS)
-        .define("SPLITS", SPLITS)
         .define("NORM_FROM_ONE", u8::from(model.norm.kind == NormKind::RmsFromOne))
-        .define("RESULT_NORMS", u8::from(model.result_norms))
-        .define("GATED_ATTENTION", u8::from(model.gated_attention))
-        .define("ROTARY_PAIRS", pairs)
-        .define("ROPE_AXES", u8::from(has_axes))
-        .define("LONG_ROPE", u8::from(may_be_long));
+        .define("RESULT_NORMS", u8::from(model.layers.iter().any(|it| it.has_result_norms)));
+    if let Activation::ClampedSwiglu { alpha, limit } = common.activation {
+        build = build.define_float("SWIGLU_ALPHA", alpha).define_float("SWIGLU_LIMIT", limit);
+    }
     if let Some(scale) = model.embedding_scale {
-        build = build.define("EMBEDDING_SCALE", format!("{:e}f", scale as f32));
+        build = build.define_float("EMBEDDING_SCALE", scale);
     }
-    if let Some(experts) = model.experts {
-        build = build
-            .define("EXPERTS", experts.count)
-            .define("ACTIVE", experts.active)
-            .define("RENORMALIZES", u8::from(experts.renormalizes))
-            .define("SHARED_EXPERT", u8::from(experts.has_shared))
-            .define("EXPERT_TILING", tiling::EXPERT)
-            .define("BATCH_ROWS", BATCH_ROWS);
+    if let Some(cap) = model.logit_cap {
+        build = build.define_float("LOGIT_CAP", cap);
     }
-    if let Some(linear) = model.linear_attention {
+    if let Some(experts) = &common.experts {
+        build = with_experts(build, experts, model.hidden);
+    }
+    if let Some(linear) = common.linear {
         build = build
             .define("KEY_DIM", linear.key_dim)
             .define("VALUE_DIM", linear.value_dim)
             .define("VALUES_PER_KEY", linear.values_per_key())
             .define("TAPS", linear.taps)
             .define("TEAM", TEAM)
-            .define("L2_NORM_EPSILON", format!("{L2_NORM_EPSILON:e}f"));
+            .define_float("L2_NORM_EPSILON", L2_NORM_EPSILON.into());
     }
+    Ok(build)
+}
+
+fn with_experts(build: Build, experts: &Experts, hidden: usize) -> Build {
+    let (router, groups) = (&experts.router, experts.router.groups);
+    let renormalizes = router.renormalizes || router.scores == Scores::SoftmaxOfPicks;
     build
+        .define("EXPERTS", experts.count)
+        .define("ACTIVE", experts.active)
+        .define("SIGMOID_SCORES", u8::from(router.scores == Scores::Sigmoid))
+        .define("CHOICE_BIAS", u8::from(router.has_choice_bias))
+        .define("EXPERT_GROUPS", groups.map_or(1, |groups| groups.count))
+        .define("ACTIVE_GROUPS", groups.map_or(1, |groups| groups.active))
+        .define("RENORMALIZES", u8::from(renormalizes))
+        .define("EXPERT_SCALES", u8::from(router.has_expert_scales))
+        .define_float("LOGIT_FACTOR", logit_factor(router, hidden).into())
+        .define_float("WEIGHT_FACTOR", router.factor)
+        .define("SHARED_EXPERT", u8::from(adds_shared(experts)))
+        .define("SHARED_GATE", u8::from(experts.join() == Some(Join::Gated)))
+        .define("EXPERT_TILING", tiling::EXPERT)
+        .define("BATCH_ROWS", BATCH_ROWS)
+}
+
+/// Whether the shared expert is a term of the picks' weighted sum.
+pub fn adds_shared(experts: &Experts) -> bool {
+    matches!(experts.join(), Some(Join::Added | Join::Gated))
 }
 
 impl Programs {
-    pub fn load(card: Card, model: &Description, kind: Kind, cache: CacheDType) -> Result<Self> {
-        if ropes(model).zip(ropes(model).skip(1)).any(|(a, b)| a.dimensions != b.dimensions) {
-            return Err(Error::configuration(
-                "on a card, all layers must apply RoPE to the same number of dimensions",
-            ));
-        }
+    pub fn load(card: Card, stage: &Stage) -> Result<Self> {
+        let (Stage { model, common, .. }, kind) = (stage, stage.kind);
         let architecture = card.architecture()?;
-        let build = with_cache(build(model, kind, architecture), cache);
-        let [token, matmul, tiled, prefill, attention, sample] = build.load(card, SOURCES)?;
+        let build = build(model, kind, architecture)?;
+        let ([token, matmul, tiled, prefill, sample], attention) =
+            load_modules(card, stage, &build)?;
         let narrow_bytes = narrow::shared_bytes(narrow::stages(architecture));
-        let experts = model.experts.map(|experts| {
+        let experts = common.experts.map(|experts| {
             let is_packed =
-                model.hidden.is_multiple_of(8) && experts.intermediate.is_multiple_of(8);
+                model.hidden.is_multiple_of(8) && experts.mlp.intermediate.is_multiple_of(8);
             ExpertKernels::load(
                 card,
                 &build,
                 (kind != Kind::Float && is_packed).then_some(narrow_bytes),
             )
         });
-        let linear = model.linear_attention.map(|_| LinearAttentionKernels::load(card, &build));
+        let linear = common.linear.map(|_| LinearAttentionKernels::load(card, &build));
         let matmuls = (kind != Kind::Float).then(|| -> Result<_> {
             let tiled = tiling::DENSE.into_iter().map(|(name, tiling)| {
                 let tiling = tiling.fitted_to(architecture);
@@ -211,30 +206,49 @@ impl Programs {
                 epilogue_by_1: prefill.kernel("epilogue_by_1")?,
             })
         });
-        let tiles = 2 * PAGE_TOKENS * (model.head_dim + 8) * kind.elt_size_in_bytes();
         Ok(Self {
             embed: token.kernel("embed")?,
             norm: token.kernel("normalize")?,
-            rope_and_cache: token.kernel("rope_and_cache")?,
-            gate_heads: model.gated_attention.then(|| token.kernel("gate_heads")).transpose()?,
             fallback_matmul: matmul.kernel("fallback_matmul")?,
             matmuls: matmuls.transpose()?,
-            attention: match has_tensor_core_heads(model, kind) {
-                true => Attention::TensorCores {
-                    prefill: attention.kernel("prefill_attention")?.with_shared_memory(tiles)?,
-                    decode: attention.kernel("decode_attention")?.with_shared_memory(tiles)?,
-                    decode_with_rope: attention
-                        .kernel("decode_attention_with_rope")?
-                        .with_shared_memory(tiles)?,
-                    merge: attention.kernel("merge_splits")?,
-                },
-                false => Attention::Fallback(attention.kernel("fallback_attention")?),
-            },
+            attention,
             experts: experts.transpose()?,
             linear: linear.transpose()?,
             sample: sample.kernel("sample")?,
         })
     }
+}
+
+type LayerAttention = Vec<Option<Rc<AttentionPrograms>>>;
+
+/// Compiles [`SOURCES`] beside each kind of attention that the stage has.
+fn load_modules(
+    card: Card,
+    stage: &Stage,
+    common: &Build,
+) -> Result<([Module; 5], LayerAttention)> {
+    let (mut kinds, mut of_layers) = (Vec::<(Build, _)>::new(), Vec::new());
+    for layer in &stage.model.layers[stage.shard.layers.clone()] {
+        of_layers.push(layer.attention().map(|it| {
+            let own =
+                with_attention(common.clone(), (&stage.model, it), stage.kind, stage.paging.dtype);
+            kinds.iter().position(|(known, _)| known.defines_the_same(&own)).unwrap_or_else(|| {
+                kinds.push((own, it));
+                kinds.len() - 1
+            })
+        }));
+    }
+    let others =
+        kinds.iter().flat_map(|(build, _)| attention_programs::SOURCES.map(|it| (build, it)));
+    let sources = Vec::from_iter(SOURCES.map(|it| (common, it)).into_iter().chain(others));
+    let mut modules = Build::load_each(card, &sources)?.into_iter();
+    let own = SOURCES.map(|_| modules.next().expect("there is a module for each source"));
+    let others = modules.as_slice().chunks(attention_programs::SOURCES.len()).zip(&kinds);
+    let programs = others.map(|(modules, (_, attention))| {
+        AttentionPrograms::look_up(modules, attention, stage.kind).map(Rc::new)
+    });
+    let programs = programs.collect::<Result<Vec<_>>>()?;
+    Ok((own, of_layers.into_iter().map(|kind| Some(programs[kind?].clone())).collect()))
 }
 
 impl ExpertKernels {

@@ -13,6 +13,8 @@ use crate::weights::{Matrix, Segment};
 pub struct Matmul<'a> {
     pub weight: &'a Matrix,
     pub bias: Option<&'a Tensor>,
+    /// The expert of each row, if each has a matrix and a bias of its own.
+    pub experts: Option<&'a Tensor>,
     pub epilogue: Epilogue<'a>,
     /// The result's rows and columns.
     pub rows: usize,
@@ -28,14 +30,15 @@ impl CudaKernels<'_> {
         matmul: Matmul,
         launch: impl Fn(&Segment, &Tensor, &EpilogueArgs) -> Result<()>,
     ) -> Result<Tensor> {
-        let Matmul { weight, bias, epilogue, rows, width, is_prefill } = matmul;
-        let is_paired = matches!(epilogue, Epilogue::Activate) && self.stage.model.gated_mlp;
+        let Matmul { weight, bias, experts, epilogue, rows, width, is_prefill } = matmul;
+        let is_paired = matches!(epilogue, Epilogue::Activate) && self.stage.common.is_gated;
         let halves = if is_paired { 2 } else { 1 };
         let kind = if matches!(epilogue, Epilogue::Logits) { Kind::Float } else { self.stage.kind };
         let args_for = |columns: &Tensor, first: usize, epilogue, put: Put| -> Result<_> {
             let bias = bias.map_or(Address::NULL, |bias| Address::of_element(bias, first));
             let args = epilogue_args(epilogue, columns, columns.size2()?.1 as usize, width);
-            Ok(EpilogueArgs { bias, put: Put { first_column: first as i32, ..put }, ..args })
+            let put = Put { first_column: first as i32, ..put };
+            Ok(EpilogueArgs { bias, bias_stride: weight.rows() as i32, put, ..args })
         };
 
         let is_plain = matches!(epilogue, Epilogue::Identity) && bias.is_none();
@@ -46,7 +49,11 @@ impl CudaKernels<'_> {
             let sums = Self { sent_columns: None, ..*self }.by_segment(plain, launch)?;
             let result = self.empty(kind, rows, width)?;
             let columns = result.f_narrow(1, 0, (weight.rows() / halves) as i64)?;
-            self.launch_epilogue(&sums, &args_for(&columns, 0, epilogue, Put::default())?)?;
+            self.launch_epilogue(
+                &sums,
+                experts,
+                &args_for(&columns, 0, epilogue, Put::default())?,
+            )?;
             return Ok(result);
         }
         let result = self.empty(kind, rows, width)?;
@@ -64,7 +71,12 @@ impl CudaKernels<'_> {
         Ok(result)
     }
 
-    fn launch_epilogue(&self, sums: &Tensor, args: &EpilogueArgs) -> Result<()> {
+    fn launch_epilogue(
+        &self,
+        sums: &Tensor,
+        experts: Option<&Tensor>,
+        args: &EpilogueArgs,
+    ) -> Result<()> {
         let matmuls = self.programs.matmuls.as_ref();
         let matmuls = matmuls.ok_or_else(|| Error::fault("float32 sums are never rounded"))?;
         let sizes = [args.outputs as usize, args.width as usize, self.stage.model.hidden];
@@ -73,6 +85,7 @@ impl CudaKernels<'_> {
         let (kernel, columns) =
             if in_eights { (&matmuls.epilogue_by_8, 8) } else { (&matmuls.epilogue_by_1, 1) };
         let grid = [sums.size2()?.0 as usize, sizes[0].div_ceil(THREADS * columns), 1];
-        kernel.launch(self.stream, grid, THREADS, &[&Address::of(sums), args])
+        let experts = experts.map_or(Address::NULL, Address::of);
+        kernel.launch(self.stream, grid, THREADS, &[&Address::of(sums), &experts, args])
     }
 }

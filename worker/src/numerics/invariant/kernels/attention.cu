@@ -3,27 +3,29 @@
 #include "queries.cuh"
 #include "rope.cuh"
 
-#if TENSOR_CORE_HEADS
-// A block takes one head of a page of the chunk's tokens, the last and longest first.
+#if HEAD_PARTS
+// A block takes one part of a head for a page of the chunk's tokens, the last and longest first.
 extern "C" __global__ void __launch_bounds__(128)
 prefill_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* attended, int width) {
     launch_dependents();
     await_inputs();
-    const int head = blockIdx.x, first = batch.sequences->first;
+    const int head = blockIdx.x / HEAD_PARTS, part = blockIdx.x % HEAD_PARTS, first = batch.sequences->first;
     const int page = first / PAGE_TOKENS + gridDim.y - 1 - blockIdx.y;
     const int first_page = heads.first_visible(page * PAGE_TOKENS) / PAGE_TOKENS;
-    Pages pages = {heads.pages(*batch.sequences), heads, batch.sequences->last, heads.kv_of(head), first_page, page, 1};
+    const int end = page * PAGE_TOKENS + PAGE_TOKENS - 1, last_page = (end + lookahead(batch, end - first)) / PAGE_TOKENS;
+    Pages pages = {heads.pages(*batch.sequences), heads, batch.sequences->last, heads.kv_of(head), part, first_page, last_page, 1};
     pages.begin();
 
     const int position = page * PAGE_TOKENS + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, token = position - first;
     const Value* upper = qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM;
     Queries queries(upper, upper + 8 * heads.qkv_width(), position, position + 8);
+    for (int row = 0; row < 2; row++) queries.lookaheads[row] = lookahead(batch, token + 8 * row);
     attend<PAGE_TOKENS>(queries, pages, 0, [](int, Value*) {});
 
 #pragma unroll
     for (int row = 0; row < 2; row++) {
-        Value* result = attended + (size_t)(token + 8 * row) * width + head * HEAD_DIM + threadIdx.x % 4 * 2;
-        const float scale = 1.f / queries.totals[row];
+        Value* result = attended + (size_t)(token + 8 * row) * width + blockIdx.x * PART_DIM + threadIdx.x % 4 * 2;
+        const float scale = 1.f / (queries.totals[row] + Queries::sink_weight(heads.sink(head), queries.largest[row]));
 #pragma unroll
         for (int i = 0; i < 2 * SLICES; i++) {
             *(u32*)(result + 8 * i) =
@@ -32,16 +34,16 @@ prefill_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* attend
     }
 }
 
-// One head's softmax over some of its keys.
+// One head's softmax over some of its keys, with one part of their values.
 struct Partial {
-    float sums[HEAD_DIM];
+    float sums[PART_DIM];
     float largest;
     float total;
 };
 
 // The softmax over all the keys of four partials, added in their order, by eight threads.
 __device__ inline void merge_warps(const Partial* partials, Partial& result) {
-    float largest = -INFINITE, total = 0.f, sums[HEAD_DIM / 8] = {};
+    float largest = -INFINITE, total = 0.f, sums[PART_DIM / 8] = {};
 #pragma unroll
     for (int i = 0; i < 4; i++) largest = fmaxf(largest, partials[i].largest);
 #pragma unroll
@@ -49,10 +51,10 @@ __device__ inline void merge_warps(const Partial* partials, Partial& result) {
         const float weight = Queries::power_of_two(partials[i].largest - largest);
         total = fmaf(weight, partials[i].total, total);
 #pragma unroll
-        for (int j = 0; j < HEAD_DIM / 8; j++) sums[j] = fmaf(weight, partials[i].sums[j * 8 + threadIdx.x % 8], sums[j]);
+        for (int j = 0; j < PART_DIM / 8; j++) sums[j] = fmaf(weight, partials[i].sums[j * 8 + threadIdx.x % 8], sums[j]);
     }
 #pragma unroll
-    for (int j = 0; j < HEAD_DIM / 8; j++) result.sums[j * 8 + threadIdx.x % 8] = sums[j];
+    for (int j = 0; j < PART_DIM / 8; j++) result.sums[j * 8 + threadIdx.x % 8] = sums[j];
     if (threadIdx.x % 8 > 0) return;
     result.largest = largest;
     result.total = total;
@@ -69,7 +71,7 @@ __device__ inline void rope_own_heads(const TokenRope& rope, const Pages& pages,
     // Jobs 0 and 1 are the key and the value, and the queries follow.
     auto kv_head = [&](int job) { return job * heads.kv_count + pages.kv_head; };
     auto load = [&](int job) {
-        const int head = job < 2 ? heads.count + kv_head(job) : first_head + job - 2;
+        const int head = job < 2 ? heads.source_of(kv_head(job)) : first_head + job - 2;
         return TokenRope::load(qkv + head * HEAD_DIM);
     };
     constexpr int JOBS = ((HEADS_PER_KV < 16 ? HEADS_PER_KV : 16) + 2 + 3) / 4;
@@ -101,7 +103,7 @@ struct QueryTile {
         first_position = sequence.first;
         first_head = max(group, 0);
         heads = min(group + HEADS_PER_KV, layout.count) - first_head;
-        first_query = (offset * TILES_PER_KV + blockIdx.x % TILES_PER_KV) * 16;
+        first_query = (offset * TILES_PER_KV + blockIdx.x / HEAD_PARTS % TILES_PER_KV) * 16;
         count = min((HAS_SPANS ? sequence.last - sequence.first + 1 : 1) * heads - first_query, 16);
     }
 
@@ -121,11 +123,11 @@ __device__ inline void clear_infinite_values(Queries& queries, Value* values, in
     for (int key = max(first_key, after + 1); key <= min(first_key + 15, last); key++) {
         Value* row = values + (key - first_key) * PITCH;
         bool is_finite = true;
-        const int own = threadIdx.x % 32 * 8 % HEAD_DIM;
+        const int own = threadIdx.x % 32 * 8 % PART_DIM;
         const Pack<8> pack = Pack<8>::at(row + own);
         for (int i = 0; i < 8; i++) is_finite &= fabsf(pack[i]) < INFINITE;
         if (__all_sync(ALL_LANES, is_finite)) continue;
-        if (threadIdx.x % 32 * 8 < HEAD_DIM) Pack<8>{}.store(row + own);
+        if (threadIdx.x % 32 * 8 < PART_DIM) Pack<8>{}.store(row + own);
         for (int i = 0; i < 2; i++) queries.totals[i] += queries.positions[i] >= key ? INFINITE - INFINITE : 0.f;
         __syncwarp();
     }
@@ -133,19 +135,19 @@ __device__ inline void clear_infinite_values(Queries& queries, Value* values, in
 
 // In a decode step a query's visible pages are assigned round-robin to SPLITS splits. A block takes
 // every SPLITS-th page for a tile of queries, and its warps take a quarter of each page. A page that
-// a query cannot see leaves its sums as they are. `partials` is [tokens, heads, SPLITS].
+// a query cannot see leaves its sums as they are. `partials` is [tokens, heads, HEAD_PARTS, SPLITS].
 template <bool APPLIES_ROPE>
 __device__ inline void decode_split(const Batch& batch, const HeadLayout& heads, const RopeArgs& rope_args,
                                     const Value* qkv, Partial* partials) {
     launch_dependents();
-    const int kv_head = blockIdx.x / TILES_PER_KV;
+    const int kv_head = blockIdx.x / HEAD_PARTS / TILES_PER_KV, part = blockIdx.x % HEAD_PARTS;
     const Sequence& sequence = batch.sequence(blockIdx.y);
     const QueryTile<!APPLIES_ROPE> tile(sequence, heads, kv_head);
     const int count = tile.count;
     if (count <= 0 || sequence.is_padding) return;
     auto first_page = [&](int row) { return heads.first_visible(tile.position(row)) / PAGE_TOKENS; };
     const int earliest = tile.position(0), latest = tile.position(15);
-    Pages pages = {heads.pages(sequence), heads, latest, kv_head, first_page(0) + (int)blockIdx.z, latest / PAGE_TOKENS, SPLITS};
+    Pages pages = {heads.pages(sequence), heads, latest, kv_head, part, first_page(0) + (int)blockIdx.z, latest / PAGE_TOKENS, SPLITS};
     if (pages.first > pages.last) return;
     // Any page of the span is yet to be written.
     const bool is_written = pages.first < sequence.first / PAGE_TOKENS;
@@ -153,7 +155,7 @@ __device__ inline void decode_split(const Batch& batch, const HeadLayout& heads,
         pages.begin();
     } else {
         for (int element = threadIdx.x * 32; element < PAGE_TOKENS * CACHED_HEAD; element += 128 * 32) {
-            prefetch(pages.in_cache(KEY_TILE, pages.first) + element);
+            prefetch(pages.in_cache(0, pages.first) + element);
             prefetch(pages.in_cache(VALUE_TILE, pages.first) + element);
         }
     }
@@ -163,7 +165,7 @@ __device__ inline void decode_split(const Batch& batch, const HeadLayout& heads,
     __shared__ int results[16];
     if (const int row = threadIdx.x; row < count) {
         const int split = (u32)(pages.first - first_page(row)) % SPLITS;
-        results[row] = (tile.token(row) * heads.count + tile.head(row)) * SPLITS + split;
+        results[row] = ((tile.token(row) * heads.count + tile.head(row)) * HEAD_PARTS + part) * SPLITS + split;
     }
     const Value* own_queries[2];
     if constexpr (APPLIES_ROPE) {
@@ -213,17 +215,18 @@ decode_attention_with_rope(Batch batch, HeadLayout heads, RopeArgs rope, const V
     decode_split<true>(batch, heads, rope, qkv, partials);
 }
 
-// One block per head of a token, and one thread per dimension, in whole warps. The splits are added
-// in their order, with all the loads at once: each lane reads one split's largest score and total for its warp.
+// One block per part of a token's head, and one thread per dimension, in whole warps. The splits are
+// added in their order, with all the loads at once: each lane reads one split's largest score and total for its warp.
 extern "C" __global__ void merge_splits(Batch batch, HeadLayout heads, const Partial* partials, const Value* qkv,
                                         Value* attended, int width, Put put) {
     static_assert(SPLITS == 32);
     launch_dependents();
-    const int head = blockIdx.x, token = blockIdx.y, position = batch.position(token), lane = threadIdx.x % 32;
+    const int token = blockIdx.y, position = batch.position(token), lane = threadIdx.x % 32;
     const int pages = position / PAGE_TOKENS - heads.first_visible(position) / PAGE_TOKENS + 1;
-    const int count = batch.is_padding(token) ? 0 : min(pages, SPLITS), dimension = min(threadIdx.x, HEAD_DIM - 1);
+    const int count = batch.is_padding(token) ? 0 : min(pages, SPLITS), dimension = min(threadIdx.x, PART_DIM - 1);
+    const float sink = heads.sink(blockIdx.x / HEAD_PARTS);
     await_inputs();
-    const Partial* own = partials + (token * heads.count + head) * SPLITS;
+    const Partial* own = partials + (token * gridDim.x + blockIdx.x) * SPLITS;
     const float own_largest = lane < count ? own[lane].largest : -INFINITE, own_total = lane < count ? own[lane].total : 0.f;
     float sums[SPLITS], sum = 0.f, total = 0.f;
 #pragma unroll
@@ -236,8 +239,9 @@ extern "C" __global__ void merge_splits(Batch batch, HeadLayout heads, const Par
         sum = fmaf(weight, sums[i], sum);
         total = fmaf(weight, __shfl_sync(ALL_LANES, own_total, i), total);
     }
-    if (threadIdx.x >= HEAD_DIM) return;
-    const int column = head * HEAD_DIM + dimension;
+    if (threadIdx.x >= PART_DIM) return;
+    total += Queries::sink_weight(sink, largest);
+    const int column = blockIdx.x * PART_DIM + dimension;
     Value result = narrow(count > 0 ? sum / total : 0.f);
     if (GATED_ATTENTION) result = gated(result, heads, qkv, token, column);
     put.send(token, column, result);
@@ -268,7 +272,8 @@ fallback_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* atten
     for (int i = 0; i < PER_LANE; i++) query[i] = load(qkv + (size_t)token * heads.qkv_width() + head * HEAD_DIM, i);
 
     const bool is_padding = batch.is_padding(token);
-    for (int key = heads.first_visible(position); key <= position && !is_padding; key++) {
+    const int last = position + lookahead(batch, token);
+    for (int key = heads.first_visible(position); key <= last && !is_padding; key++) {
         const Cached* page = heads.pages(batch.sequence(token))[key / PAGE_TOKENS];
         const int slot = key % PAGE_TOKENS;
         float score = 0.f;
@@ -285,6 +290,7 @@ fallback_attention(Batch batch, HeadLayout heads, const Value* qkv, Value* atten
             sums[i] = fmaf(sums[i], rescale, weight * load_cached(page + heads.values_at(heads.kv_of(head)), slot, i));
         }
     }
+    if (SINKS) total += expf(heads.sink(head) - largest);
 #pragma unroll
     for (int i = 0; i < PER_LANE; i++) {
         const int dimension = i * 32 + threadIdx.x;

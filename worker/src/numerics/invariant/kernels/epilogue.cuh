@@ -6,6 +6,7 @@
 #define GELU 1
 #define GELU_TANH 2
 #define RELU 3
+#define CLAMPED_SWIGLU 4
 
 enum EpilogueKind { IDENTITY, ACTIVATE, ADD_RESIDUAL, LOGITS };
 
@@ -17,6 +18,8 @@ struct EpilogueArgs {
     int outputs;
     int width;
     int kind;
+    // From one expert's bias to the next.
+    int bias_stride;
     // Only outputs that are stored one at a time are sent.
     Put put;
 
@@ -36,6 +39,7 @@ struct TokensFrom {
 
     __device__ int input_row(int slot) const { return first + slot; }
     __device__ int result_row(int slot) const { return first + slot; }
+    __device__ int expert() const { return 0; }
 };
 
 // Neighbouring floats that move in as few loads or stores as possible.
@@ -51,15 +55,27 @@ __device__ inline float activate(float x) {
     return 0.5f * x * (1.f + erff(x * 0.70710678f));
 #elif ACTIVATION == GELU_TANH
     return 0.5f * x * (1.f + tanhf(0.79788456f * fmaf(0.044715f * x * x, x, x)));
+#elif ACTIVATION == CLAMPED_SWIGLU
+    const float gate = x > SWIGLU_LIMIT ? SWIGLU_LIMIT : x;
+    return gate * sigmoid(SWIGLU_ALPHA * gate);
 #else
     return fmaxf(x, 0.f);
 #endif
 }
 
+// What a gated MLP multiplies its activation by. A NaN stays one.
+__device__ inline float gated_factor(float up) {
+#if ACTIVATION == CLAMPED_SWIGLU
+    return (fabsf(up) > SWIGLU_LIMIT ? copysignf(SWIGLU_LIMIT, up) : up) + 1.f;
+#else
+    return up;
+#endif
+}
+
 // Stores COUNT neighbouring outputs of a token. `second` is read only if the matmul is paired.
 template <int COUNT>
-__device__ inline void apply_epilogue(const EpilogueArgs& epilogue, int token, int column,
-                              const float (&first)[COUNT], const float (&second)[COUNT]) {
+__device__ inline void apply_epilogue(const EpilogueArgs& epilogue, int expert, int token, int column,
+                                      const float (&first)[COUNT], const float (&second)[COUNT]) {
     const size_t index = (size_t)token * epilogue.width + column;
     Pack<COUNT> residual = {}, result;
     Floats<COUNT> logits;
@@ -69,12 +85,15 @@ __device__ inline void apply_epilogue(const EpilogueArgs& epilogue, int token, i
 #pragma unroll
     for (int i = 0; i < COUNT; i++) {
         auto biased = [&](float sum, int row) {
-            return epilogue.bias ? __fadd_rn(sum, widen(epilogue.bias[row + i])) : sum;
+            return epilogue.bias ? __fadd_rn(sum, widen(epilogue.bias[expert * epilogue.bias_stride + row + i])) : sum;
         };
         float value = biased(first[i], column);
         if (epilogue.kind == ACTIVATE) value = activate(value);
-        if (epilogue.is_paired()) value = __fmul_rn(value, biased(second[i], epilogue.outputs + column));
+        if (epilogue.is_paired()) value = __fmul_rn(value, gated_factor(biased(second[i], epilogue.outputs + column)));
         if (epilogue.kind == ADD_RESIDUAL) value = __fadd_rn(value, residual[i]);
+#ifdef LOGIT_CAP
+        if (epilogue.kind == LOGITS) value = LOGIT_CAP * tanhf(value / LOGIT_CAP);
+#endif
         logits.values[i] = value;
         result.values[i] = narrow(value);
     }

@@ -14,7 +14,7 @@ extern "C" __global__ void route(Batch batch, Routes routes, int tokens) {
     if (token >= tokens) return;
     Route route(routes, token, batch.is_padding(token));
     route.store_experts(routes.experts, token);
-    route.store_weights(routes.weights, token);
+    route.store_weights(routes, token);
 }
 
 // One block sorts the picks into tiles, of which there must be enough for any routes.
@@ -72,7 +72,7 @@ expert_decode_matmul_8(ExpertOperands operands, Batch batch, Routes routes, Epil
         route.store_experts(experts, token);
         if (blockIdx.x + blockIdx.y == 0) {
             route.store_experts(routes.experts, token);
-            route.store_weights(routes.weights, token);
+            route.store_weights(routes, token);
             __threadfence();
         }
     }
@@ -84,7 +84,7 @@ expert_decode_matmul_8(ExpertOperands operands, Batch batch, Routes routes, Epil
     const bool is_its_pick = pick < gridDim.y && experts[pick] == expert;
     if (is_its_pick) Picks::set(pick / ACTIVE, pick, operands.picks_per_input);
     if (__syncthreads_or(is_its_pick && pick < (int)blockIdx.y)) return;
-    matmul(operands.matrix(expert), Picks{}, tokens, operands.depth, schedule, epilogue, [&](Value*) {
+    matmul(operands.matrix(expert), Picks{expert}, tokens, operands.depth, schedule, epilogue, [&](Value*) {
         if (operands.knows_routes) await_inputs();
         return operands.input;
     });
@@ -128,7 +128,7 @@ extern "C" __global__ void expert_fallback_matmul(ExpertOperands operands, const
             if (epilogue.is_paired()) second = fmaf(widen(lower[column]), widen(input[column]), second);
         }
         first = warp_sum(first), second = warp_sum(second);
-        if (lane == 0) apply_epilogue<1>(epilogue, pick, output, {first}, {second});
+        if (lane == 0) apply_epilogue<1>(epilogue, tile.expert, pick, output, {first}, {second});
     }
 }
 
@@ -146,5 +146,5 @@ combine_experts(const Value* picks, const Value* shared, const float* weights, E
                                           : shared + (size_t)token * epilogue.outputs;
         sum = fmaf(weights[token * WEIGHTS + rank], widen(term[column]), sum);
     }
-    apply_epilogue<1>(epilogue, token, column, {sum}, {0.f});
+    apply_epilogue<1>(epilogue, 0, token, column, {sum}, {0.f});
 }

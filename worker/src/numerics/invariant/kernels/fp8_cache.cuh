@@ -1,6 +1,6 @@
 // The FP8 cache, which `fp8_cache.rs` describes. It needs none of the FP8 instructions of sm_89.
 #pragma once
-#include "sequence.cuh"
+#include "heads.cuh"
 
 #if FP8_CACHE
 // In a page, a head's codes are [HEAD_DIM / RUN, PAGE_TOKENS, RUN], and its exponents follow them.

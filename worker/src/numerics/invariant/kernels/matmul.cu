@@ -7,6 +7,7 @@ struct AllTokens {
     __device__ bool has(int) const { return true; }
     __device__ int input_row(int slot) const { return slot; }
     __device__ int result_row(int slot) const { return slot; }
+    __device__ int expert() const { return 0; }
 };
 
 // With `keeps_input` a block first copies the input to shared memory, so that no step waits for L2.
@@ -92,6 +93,6 @@ fallback_matmul(const Value* input, const Value* matrix, int tokens, int depth, 
 #pragma unroll
     for (int i = 0; i < 8; i++) {
         const float up = warp_sum(first[i]), low = warp_sum(second[i]);
-        if (lane == 0 && first_token + i < tokens) apply_epilogue<1>(epilogue, first_token + i, output, {up}, {low});
+        if (lane == 0 && first_token + i < tokens) apply_epilogue<1>(epilogue, 0, first_token + i, output, {up}, {low});
     }
 }

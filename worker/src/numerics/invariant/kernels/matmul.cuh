@@ -4,7 +4,7 @@
 // rows of the matrix this rank holds. `tiled_matmul.cuh` keeps the same order for more tokens.
 //
 // A matmul has a slot for each token. `Rows` says whether a slot is taken (`has`), and which row it
-// reads (`input_row`) and writes (`result_row`).
+// reads (`input_row`) and writes (`result_row`), and whose bias they all take (`expert`).
 #pragma once
 #include "epilogue.cuh"
 #include "tensor_core.cuh"
@@ -205,7 +205,7 @@ __device__ inline void matmul(const Value* matrix, Rows slots, int tokens, int d
             total += held_sums[(sum * WARPS + each) * 16 + row];
             second += held_sums[(sum * WARPS + each) * 16 + (row | 8)];
         }
-        apply_epilogue<1>(epilogue, slots.result_row(token), first_output + output, {total}, {second});
+        apply_epilogue<1>(epilogue, slots.expert(), slots.result_row(token), first_output + output, {total}, {second});
     }
 }
 #endif

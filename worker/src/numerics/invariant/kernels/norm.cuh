@@ -8,6 +8,8 @@ __device__ inline float norm_factor(float weight) { return NORM_FROM_ONE ? 1.f +
 struct NormArgs {
     const Value* scale;
     const Value* bias;
+    // One value, which multiplies the sum with a residual.
+    const Value* factor;
     Value* result;
     float epsilon;
 };
@@ -29,6 +31,7 @@ struct RowNorm {
     template <class Store>
     __device__ void apply(const Value* input, const Value* residual, Store store) const {
         Values values[PACKS];
+        const float sum_factor = residual && args.factor ? widen(*args.factor) : 1.f;
         each([&](int pack, int column) { values[pack] = Values::at(input + column); });
         float mean = 0.f, squares = 0.f;
         if (args.bias) {
@@ -47,7 +50,7 @@ struct RowNorm {
             for (int i = 0; i < PACKED; i++) {
                 const float shift = args.bias ? widen(args.bias[column + i]) : 0.f;
                 const float value = fmaf((values[pack][i] - mean) * factor, norm_factor(scales[pack][i]), shift);
-                result.values[i] = narrow(residual ? value + result[i] : value);
+                result.values[i] = narrow(residual ? (value + result[i]) * sum_factor : value);
             }
             store(column, result);
         });

@@ -51,7 +51,7 @@ struct TileRange {
             if (part * outputs + own >= matrix.half_rows) continue;
             auto sum = [&](int m) { return with_factor(sum_of(slot, m, row), matrix.factor(tile(m), row)); };
             const float second = is_paired() ? sum(TILES / 2 + m) : 0.f;
-            apply_epilogue<1>(epilogue, slots.result_row(slot), part * outputs + own, {sum(m)}, {second});
+            apply_epilogue<1>(epilogue, slots.expert(), slots.result_row(slot), part * outputs + own, {sum(m)}, {second});
         }
     }
 };

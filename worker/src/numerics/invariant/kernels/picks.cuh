@@ -18,6 +18,8 @@ __shared__ int picks_at[TILE_TOKENS], inputs_at[TILE_TOKENS];
 
 // In each of these, `picks_per_input` picks share a row of the input.
 struct Picks {
+    int own_expert;
+
     __device__ static void set(int slot, int pick, int picks_per_input) {
         picks_at[slot] = pick;
         inputs_at[slot] = max(pick, 0) / picks_per_input;
@@ -29,13 +31,15 @@ struct Picks {
     __device__ bool has(int slot) const { return picks_at[slot] != NONE; }
     __device__ int input_row(int slot) const { return inputs_at[slot]; }
     __device__ int result_row(int slot) const { return picks_at[slot]; }
+    __device__ int expert() const { return own_expert; }
 };
 
 struct PicksFrom {
-    int first;
+    int own_expert, first;
 
     __device__ int input_row(int slot) const { return inputs_at[first + slot]; }
     __device__ int result_row(int slot) const { return picks_at[first + slot]; }
+    __device__ int expert() const { return own_expert; }
 };
 
 // No kernel starts beside a layer's first expert matmul before that has the routes. So the second one
@@ -68,7 +72,7 @@ __device__ inline void for_own_picks(const int* experts, int picks, int picks_pe
     }
     if (__syncthreads_or(by_pick && has_earlier_pick)) return;
     for (int first = 0; first < taken; first += TOKENS) {
-        multiply(expert, PicksFrom{first}, min(taken - first, TOKENS));
+        multiply(expert, PicksFrom{expert, first}, min(taken - first, TOKENS));
         __syncthreads();
     }
 }

@@ -13,8 +13,9 @@ prefill_matmul(const Value* input, const Value* matrix, Value* sums, int width, 
     tile_matmul(input, matrix, WholeTile{}, sums, width, outputs, depth);
 }
 
+// `experts` has that of each row, if they are picks.
 template <int COUNT>
-__device__ inline void epilogue_columns(const Value* sums, const EpilogueArgs& epilogue) {
+__device__ inline void epilogue_columns(const Value* sums, const int* experts, const EpilogueArgs& epilogue) {
     launch_dependents();
     await_inputs();
     const int token = blockIdx.x, column = (blockIdx.y * blockDim.x + threadIdx.x) * COUNT;
@@ -29,14 +30,14 @@ __device__ inline void epilogue_columns(const Value* sums, const EpilogueArgs& e
         first[i] = upper[i];
         second[i] = lower[i];
     }
-    apply_epilogue<COUNT>(epilogue, token, column, first, second);
+    apply_epilogue<COUNT>(epilogue, experts ? experts[token] : 0, token, column, first, second);
 }
 
-extern "C" __global__ void epilogue_by_8(const Value* sums, EpilogueArgs epilogue) {
-    epilogue_columns<8>(sums, epilogue);
+extern "C" __global__ void epilogue_by_8(const Value* sums, const int* experts, EpilogueArgs epilogue) {
+    epilogue_columns<8>(sums, experts, epilogue);
 }
 
-extern "C" __global__ void epilogue_by_1(const Value* sums, EpilogueArgs epilogue) {
-    epilogue_columns<1>(sums, epilogue);
+extern "C" __global__ void epilogue_by_1(const Value* sums, const int* experts, EpilogueArgs epilogue) {
+    epilogue_columns<1>(sums, experts, epilogue);
 }
 #endif

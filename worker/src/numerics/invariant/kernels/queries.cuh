@@ -4,22 +4,30 @@
 
 constexpr float LOG2_E = 1.44269504f;
 
-#if TENSOR_CORE_HEADS
+#if HEAD_PARTS
 // A running softmax, in powers of two, of a warp's 16 queries. Lane 4g + t has queries g and g + 8.
 struct Queries {
+    const Value* rows[2];
+    // Those of one part of the head.
     u32 fragments[SLICES][4];
     int positions[2];
+    int lookaheads[2];
     float largest[2];
     // This lane's part of the sum of weights, until `join_totals`.
     float totals[2];
     float sums[2 * SLICES][4];
 
     __device__ Queries(const Value* upper, const Value* lower, int upper_position, int lower_position)
-        : positions{upper_position, lower_position}, largest{-INFINITE, -INFINITE}, totals{}, sums{} {
+        : rows{upper, lower}, positions{upper_position, lower_position}, lookaheads{}, largest{-INFINITE, -INFINITE},
+          totals{}, sums{} {
+        if (HEAD_PARTS == 1) load(0);
+    }
+
+    __device__ void load(int part) {
 #pragma unroll
         for (int i = 0; i < 4 * SLICES; i++) {
-            const int dimension = i / 2 * 8 + threadIdx.x % 4 * 2;
-            fragments[i / 4][i % 4] = *(const u32*)((i % 2 ? lower : upper) + dimension);
+            const int dimension = part * PART_DIM + i / 2 * 8 + threadIdx.x % 4 * 2;
+            fragments[i / 4][i % 4] = *(const u32*)(rows[i % 2] + dimension);
         }
     }
 
@@ -45,7 +53,8 @@ struct Queries {
 #pragma unroll
         for (int i = 0; i < KEYS / 2; i++) {
             const int key = first_key + i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
-            if ((u32)(positions[i / 2 % 2] - key) >= (u32)heads.window) scores[i / 4][i % 4] = -INFINITE;
+            const int row = i / 2 % 2, ahead = WHOLE_PICTURES ? lookaheads[row] : 0;
+            if ((u32)(positions[row] + ahead - key) >= (u32)heads.window + ahead) scores[i / 4][i % 4] = -INFINITE;
         }
     }
 
@@ -105,6 +114,9 @@ struct Queries {
         }
     }
 
+    // What a head's sink adds to the sum of weights that are relative to `largest`.
+    __device__ static float sink_weight(float sink, float largest) { return SINKS ? power_of_two(sink * LOG2_E - largest) : 0.f; }
+
     __device__ static float power_of_two(float exponent) {
         float power;
         asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
@@ -118,8 +130,12 @@ template <int KEYS, class Inspect>
 __device__ inline void attend(Queries& queries, Pages& pages, int offset, Inspect inspect) {
     for (int page = pages.first; page <= pages.last; page += pages.step) {
         float scores[KEYS / 8][4] = {};
-        queries.score<KEYS>(scores, pages.acquire(KEY_TILE, page) + offset * PITCH);
-        pages.release(KEY_TILE, page);
+#pragma unroll
+        for (int part = 0; part < HEAD_PARTS; part++) {
+            if (HEAD_PARTS > 1) queries.load(part);
+            queries.score<KEYS>(scores, pages.acquire(part, page) + offset * PITCH);
+            pages.release(part, page);
+        }
         queries.mask<KEYS>(scores, page * PAGE_TOKENS + offset, pages.heads);
         queries.update_softmax<KEYS>(scores, pages.heads.scale);
         Value* values = pages.acquire(VALUE_TILE, page) + offset * PITCH;

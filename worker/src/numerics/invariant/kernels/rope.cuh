@@ -32,6 +32,7 @@ struct TokenRope {
     int slot;
     Head query_scales, key_scales;
     float cosines[PAIRS], sines[PAIRS];
+    float query_factor = 1.f;
 
     // It reads nothing that a kernel writes, so it need not wait for the one before.
     __device__ TokenRope(const Batch& batch, const HeadLayout& heads, const RopeArgs& args, int token)
@@ -39,6 +40,9 @@ struct TokenRope {
         const int position = batch.position(token);
         page = heads.pages(batch.sequence(token))[position / PAGE_TOKENS];
         slot = position % PAGE_TOKENS;
+#ifdef QUERY_BETA
+        query_factor = fmaf(QUERY_BETA, log1pf(position / QUERY_PERIOD), 1.f);
+#endif
         each([&](int pair, int side, int dimension, bool exists) {
             auto factor = [&](const Value* scale) { return scale && exists ? norm_factor(widen(scale[dimension])) : 1.f; };
             query_scales.values[pair][side] = factor(args.query_scale);
@@ -58,13 +62,19 @@ struct TokenRope {
     }
 
     __device__ void store_query(const Head& head, Value* target) const {
-        store(rotated(head, args.query_scale, query_scales), target);
+        Head query = rotated(head, args.query_scale, query_scales);
+        each([&](int pair, int side, int, bool) { query.values[pair][side] *= query_factor; });
+        store(query, target);
     }
 
     // `kv_head` counts the keys' heads and then the values'.
     __device__ void store_in_cache(Head head, int kv_head) const {
         const bool is_key = kv_head < heads.kv_count;
         if (is_key) head = rotated(head, args.key_scale, key_scales);
+        if (VALUE_NORM && !is_key) {
+            const float factor = inverse_rms(head);
+            each([&](int pair, int side, int, bool) { head.values[pair][side] *= factor; });
+        }
         Cached* cached = page + heads.keys_at(kv_head);
 #if FP8_CACHE
         u32 largest = 0;
@@ -107,10 +117,14 @@ struct TokenRope {
         return position * args.frequencies[LONG_ROPE && batch.sequence(token).uses_long_rope ? ROTARY_PAIRS + index : index];
     }
 
-    __device__ Head rotated(Head head, bool has_norm, const Head& scales) const {
+    __device__ float inverse_rms(const Head& head) const {
         float squares = 0.f;
         each([&](int pair, int side, int, bool) { squares = fmaf(head.values[pair][side], head.values[pair][side], squares); });
-        const float factor = has_norm ? rsqrtf(warp_sum(squares) / HEAD_DIM + args.epsilon) : 1.f;
+        return rsqrtf(warp_sum(squares) / HEAD_DIM + args.epsilon);
+    }
+
+    __device__ Head rotated(Head head, bool has_norm, const Head& scales) const {
+        const float factor = has_norm ? inverse_rms(head) : 1.f;
         each([&](int pair, int side, int, bool) { head.values[pair][side] *= factor * scales.values[pair][side]; });
         Head result = head;
         each([&](int pair, int side, int, bool) {
@@ -129,6 +143,6 @@ struct TokenRope {
 
 // A gate's sigmoid scales what attention has rounded.
 __device__ inline Value gated(Value attended, const HeadLayout& heads, const Value* qkv, int token, int column) {
-    const Value* gates = qkv + (size_t)token * heads.qkv_width() + (heads.count + 2 * heads.kv_count) * HEAD_DIM;
+    const Value* gates = qkv + (size_t)token * heads.qkv_width() + heads.first_gate();
     return narrow(widen(attended) * sigmoid(widen(gates[column])));
 }

@@ -4,10 +4,8 @@
 
 #if FP8_CACHE
 typedef unsigned char Cached;
-constexpr int CACHED_HEAD = HEAD_DIM + 1;
 #else
 typedef Value Cached;
-constexpr int CACHED_HEAD = HEAD_DIM;
 #endif
 
 struct TokenCount {
@@ -21,7 +19,7 @@ struct TokenBias {
 };
 
 struct Sequence {
-    // A page is [layers, 2, kv_heads, PAGE_TOKENS, CACHED_HEAD], keys before values.
+    // `HeadLayout` says where a head lies in a page.
     Cached* const* pages;
     // Those of sliding-window layers. An entry behind the window must not be read.
     Cached* const* window_pages;
@@ -88,6 +86,8 @@ struct Batch {
     const Sequence* sequences;
     // The chunk's tokens. Null in a decode pass.
     const i64* prompt;
+    // The last position that each of those sees in a layer that sees whole pictures. Null without any.
+    const i64* last_visible;
 
     __device__ const Sequence& sequence(int token) const { return sequences[prompt ? 0 : token]; }
     __device__ bool is_padding(int token) const {
@@ -107,28 +107,4 @@ struct Batch {
         return sequences->mrope_positions ? (int)sequences->mrope_positions[3 * position(token) + axis]
                                           : position(token);
     }
-};
-
-// The heads that this rank holds, in one layer.
-struct HeadLayout {
-    // The layer's index in a page.
-    int layer;
-    int count;
-    int kv_count;
-    // The first query head's index among those that share its KV head.
-    int group_offset;
-    int window;
-    int has_window_pages;
-    float scale;
-
-    __device__ Cached* const* pages(const Sequence& sequence) const {
-        return has_window_pages ? sequence.window_pages : sequence.pages;
-    }
-    __device__ int qkv_width() const { return ((1 + GATED_ATTENTION) * count + 2 * kv_count) * HEAD_DIM; }
-    __device__ int kv_of(int head) const { return (head + group_offset) / HEADS_PER_KV; }
-    __device__ size_t keys_at(int kv_head) const {
-        return (size_t)(2 * layer * kv_count + kv_head) * PAGE_TOKENS * CACHED_HEAD;
-    }
-    __device__ size_t values_at(int kv_head) const { return keys_at(kv_count + kv_head); }
-    __device__ int first_visible(int position) const { return max(position - window + 1, 0); }
 };

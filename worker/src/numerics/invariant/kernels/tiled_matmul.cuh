@@ -192,7 +192,7 @@ __device__ inline void store_tile(const typename T::Shared& shared, Rows slots, 
         if (outputs.first + row >= epilogue.outputs) continue;
         const auto first = *(const Floats<COUNT>*)&shared.sums[slot][row];
         const auto second = *(const Floats<COUNT>*)&shared.sums[slot][row + T::ROWS - outputs.count];
-        apply_epilogue<COUNT>(epilogue, slots.result_row(slot), outputs.first + row, first.values, second.values);
+        apply_epilogue<COUNT>(epilogue, slots.expert(), slots.result_row(slot), outputs.first + row, first.values, second.values);
     }
 }
 

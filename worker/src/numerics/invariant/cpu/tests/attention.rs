@@ -89,6 +89,8 @@ impl Case {
             head_dim,
             window,
             scale: SCALE,
+            sinks: &[],
+            last_visible: None,
             queries: elements(&queries),
             stride: heads.len() * head_dim,
         };

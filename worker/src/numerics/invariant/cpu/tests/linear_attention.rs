@@ -13,8 +13,15 @@ use super::super::linear_attention::{DeltaRule, UnconfirmedInputs};
 use super::super::thread_pool::ThreadPool;
 use super::support::*;
 
-const MODEL: LinearAttention =
-    LinearAttention { key_heads: 2, value_heads: 4, key_dim: 8, value_dim: 12, taps: 4 };
+const MODEL: LinearAttention = LinearAttention {
+    key_heads: 2,
+    value_heads: 4,
+    key_dim: 8,
+    value_dim: 12,
+    taps: 4,
+    joins_inputs: false,
+    joins_beta: false,
+};
 const SHARD: LinearAttentionShard =
     LinearAttentionShard { model: MODEL, key_heads: 2, value_heads: 4, group_offset: 0 };
 

@@ -124,10 +124,10 @@ impl PackedPrograms {
             ));
         }
         let architecture = card.architecture()?;
-        let common = programs::build(&stage.model, stage.kind, architecture);
+        let common = programs::build(&stage.model, stage.kind, architecture)?;
         let builds = layouts.values().map(|&it| with_format(common.clone(), it, architecture));
         let builds = Vec::from_iter(builds);
-        let sources = &SOURCES[..SOURCES.len() - usize::from(stage.model.experts.is_none())];
+        let sources = &SOURCES[..SOURCES.len() - usize::from(stage.common.experts.is_none())];
         let all = builds.iter().flat_map(|build| sources.iter().map(move |&it| (build, it)));
         let modules = Build::load_each(card, &Vec::from_iter(all))?;
         let formats = layouts.into_iter().zip(modules.chunks(sources.len()));

@@ -1,6 +1,6 @@
 //! Compares the newer families' blocks on a card with the CPU's on the same weights and inputs.
 
-use crynux_protocol::description::*;
+use crynux_protocol::description::{Description, Experts, Join};
 use crynux_protocol::images::{MropePositions, VisionInput};
 use crynux_protocol::job::Job;
 use crynux_protocol::plan::RankPlan;
@@ -11,15 +11,16 @@ use tch::Tensor;
 use super::super::Cuda;
 use super::super::attention::SpanLayout;
 use super::super::kernels::CudaKernels;
-use super::rows::{PAGING, new_row, span};
-use super::{ROPE, assert_close, card, model, no_matrix, wide};
+use super::models::{bare_stage, mixed, mixer_widths, modern, plain_router, uneven, with_heads};
+use super::rows::{new_row, span};
+use super::{assert_close, card, wide};
 use crate::device::Device;
 use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
 use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, ThreadPool};
-use crate::numerics::invariant::layer::{self, LinearAttentionWeights, Params};
-use crate::numerics::invariant::linear_attention::LinearAttentionShard;
-use crate::numerics::invariant::rope::RopeTable;
-use crate::numerics::invariant::stage::{Stage, ropes};
+use crate::numerics::invariant::feed_forward::Router;
+use crate::numerics::invariant::layer::{Linear, Params};
+use crate::numerics::invariant::mixer::LinearAttentionWeights;
+use crate::numerics::invariant::stage::Stage;
 
 /// Prompt lengths: shorter than the convolution, around a page's end, and enough rows for the wider
 /// matmuls.
@@ -28,70 +29,6 @@ const PROMPTS: [usize; 10] = [150, 1, 2, 64, 65, 3, 63, 5, 4, 7];
 const STEPS: [[usize; 2]; 5] = [[10, 1], [1, 1], [5, 1], [10, 6], [3, 2]];
 /// Columns past a result's own, as a narrower rank has.
 const PADDING: usize = 8;
-
-/// Every option at once. Its layers are linear, full, linear, and windowed.
-pub fn modern() -> Description {
-    let stretch = |by: f64| Vec::from_iter((0..32).map(|pair| 1.0 + by * f64::from(pair)));
-    let (short, long) = (stretch(0.1), stretch(2.0));
-    let scaling = RopeScaling::Long { short, long, attention_factor: 1.2, original_positions: 64 };
-    let axes = (0..32).map(|pair| pair % 3).collect();
-    let full = Layer { is_sparse: true, ..Layer::plain(0.06) };
-    let linear = Layer { is_linear: true, ..full };
-    Description {
-        vocab: 7,
-        hidden: 200,
-        head_dim: 256,
-        layers: vec![linear, full, linear, Layer { window: Some(40), ..full }],
-        norm: Norm { kind: NormKind::RmsFromOne, epsilon: 1e-6 },
-        result_norms: true,
-        embedding_scale: Some(14.14),
-        positions: Positions::Rotary(Rope { scaling, dimensions: 64, axes, ..ROPE }),
-        window_rope: Some(Rope { theta: 100.0, dimensions: 64, ..ROPE }),
-        gated_attention: true,
-        linear_attention: Some(LinearAttention {
-            key_heads: 2,
-            value_heads: 4,
-            key_dim: 128,
-            value_dim: 64,
-            taps: 4,
-        }),
-        experts: Some(Experts {
-            count: 40,
-            active: 3,
-            intermediate: 72,
-            renormalizes: true,
-            wide_weights: false,
-            has_shared: true,
-        }),
-        ..model(None)
-    }
-}
-
-/// The other side of each choice, with sizes that fit no vector.
-pub fn uneven() -> Description {
-    Description {
-        head_dim: 96,
-        positions: Positions::Rotary(Rope { dimensions: 96, ..ROPE }),
-        window_rope: None,
-        gated_attention: false,
-        linear_attention: Some(LinearAttention {
-            key_heads: 2,
-            value_heads: 4,
-            key_dim: 10,
-            value_dim: 35,
-            taps: 2,
-        }),
-        experts: Some(Experts {
-            count: 3,
-            active: 2,
-            intermediate: 21,
-            renormalizes: false,
-            wide_weights: true,
-            has_shared: false,
-        }),
-        ..modern()
-    }
-}
 
 /// The same values on any device.
 pub fn random(stage: &Stage, seed: usize, shape: &[usize]) -> Tensor {
@@ -107,43 +44,22 @@ pub fn random(stage: &Stage, seed: usize, shape: &[usize]) -> Tensor {
 
 /// A shard that starts in the middle of a KV head and of a key head, with no dense matrices.
 pub fn stage(device: Device, model: &Description, kind: tch::Kind) -> Stage {
-    let shard =
-        RankPlan { heads: 2..5, linear_heads: 1..4, hidden: 16..147, ..RankPlan::whole(model) };
-    let mut stage = Stage {
-        device,
-        kind,
-        model: model.clone(),
-        peer_shards: vec![shard.clone()],
-        shard,
-        paging: PAGING,
-        embedding: None,
-        position_embedding: None,
-        rope_tables: ropes(model)
-            .map(|rope| RopeTable::new(rope, device.torch()).unwrap())
-            .collect(),
-        layers: Vec::new(),
-        head: None,
-        input_projection: None,
-        is_drafter: false,
-    };
-    let (linear, none) = (stage.linear().unwrap(), || Params { weight: Tensor::new(), bias: None });
-    let layers = model.layers.iter().map(|settings| layer::Layer {
-        attention_norm: none(),
-        qkv: no_matrix(),
-        head_norms: Some([1, 2].map(|seed| random(&stage, seed, &[model.head_dim]))),
-        linear_attention: settings.is_linear.then(|| LinearAttentionWeights {
+    let shard = RankPlan { hidden: 16..147, ..with_heads(model, 2..5, 1..4) };
+    let mut stage = bare_stage(device, model, kind, shard);
+    let (linear, mut layers) = (stage.linear().unwrap(), std::mem::take(&mut stage.layers));
+    for (layer, settings) in layers.iter_mut().zip(&model.layers) {
+        let (mixer, size) = (&mut layer.mixer, settings.mixer.value_dim());
+        mixer.head_norms = Some([1, 2].map(|seed| random(&stage, seed, &[size])));
+        let sinks = settings.attention().filter(|it| it.has_sinks);
+        mixer.sinks = sinks.map(|_| random(&stage, 11, &[3]) * 4);
+        mixer.linear_attention = settings.linear_attention().map(|_| LinearAttentionWeights {
             conv_weight: random(&stage, 3, &[linear.model.taps, linear.channels()]),
             dt_bias: random(&stage, 4, &[linear.value_heads]) - 2,
             a_log: random(&stage, 5, &[linear.value_heads]),
             norm: random(&stage, 6, &[linear.model.value_dim]),
-        }),
-        output: no_matrix(),
-        mlp_norm: none(),
-        mlp: None,
-        experts: None,
-        result_norms: [None, None],
-    });
-    stage.layers = layers.collect();
+        });
+    }
+    stage.layers = layers;
     stage.embedding = Some(random(&stage, 7, &[model.vocab, model.hidden]).into());
     stage
 }
@@ -153,7 +69,7 @@ fn row<State>(stage: &Stage, index: usize, state: impl Fn(&Job) -> State) -> Row
     let length = PROMPTS[index] as u32;
     let mut job = Job::greedy((0..length).map(|offset| offset % 7).collect(), 12);
     job.uses_long_rope = index.is_multiple_of(2);
-    if index.is_multiple_of(3) && !stage.model.rope().unwrap().axes.is_empty() {
+    if index.is_multiple_of(3) && !stage.model.ropes[0].axes.is_empty() {
         let prompt = (0..length).map(|offset| [offset / 9, offset / 3, offset % 3]).collect();
         let positions = Some(MropePositions { prompt, next: length / 3 + 3 });
         job.images =
@@ -180,34 +96,43 @@ fn results(
     let scale = Params { weight: random(stage, 8, &[model.hidden]), bias: None };
     keep("an embedding", kernels.embed(), model.hidden);
     keep("a norm", kernels.norm(&hidden, &scale), model.hidden);
-    keep("an added norm", kernels.add_norm(&residual, &hidden, &scale), model.hidden);
+    for factor in [None, Some(&random(stage, 12, &[1]))] {
+        keep("an added norm", kernels.add_norm(&residual, &hidden, &scale, factor), model.hidden);
+    }
+    let head = Linear { weight: (random(stage, 13, &[24, model.hidden]) / 4).into(), bias: None };
+    stage.device.synchronize().unwrap();
+    keep("logits", kernels.matmul(&hidden, &head, Epilogue::Logits, 24), 24);
 
-    let linear @ LinearAttentionShard { value_heads, .. } = stage.linear().unwrap();
     for (layer, settings) in model.layers.iter().enumerate() {
-        if settings.is_linear {
-            let qkv = input(layer, linear.channels() + linear.values() + 2 * value_heads);
-            keep(
-                "linear attention",
-                kernels.linear_attention(layer, qkv, linear.values() + PADDING),
-                linear.values(),
-            );
-        } else {
-            let own = shard.heads.len() * model.head_dim;
-            let keys = shard.kv_heads.len() * model.head_dim;
-            let qkv = input(layer, own * (1 + usize::from(model.gated_attention)) + 2 * keys);
-            keep("attention", kernels.attention(layer, qkv, own + PADDING), own);
+        let [projected, own] = mixer_widths(stage, layer);
+        let (qkv, width) = (input(layer, projected), own + PADDING);
+        match settings.attention() {
+            Some(_) => keep("attention", kernels.attention(layer, qkv, width), own),
+            None => keep("linear attention", kernels.linear_attention(layer, qkv, width), own),
         }
     }
 
-    let Experts { count, intermediate, has_shared, .. } = stage.experts().unwrap();
-    let columns = shard.hidden.len();
-    let up = (random(stage, 9, &[count, 2 * intermediate, model.hidden]) / 4).into();
-    let down = (random(stage, 10, &[count, columns, intermediate]) / 4).into();
-    let routes = kernels.route(&(input(2, count + usize::from(has_shared)) * 2)).unwrap();
+    let experts @ Experts { count, mlp, router, .. } = stage.experts().unwrap();
+    let (columns, intermediate) = (shard.hidden.len(), mlp.intermediate);
+    let matrices = |seed, rows, depth| Linear {
+        weight: (random(stage, seed, &[count, rows, depth]) / 4).into(),
+        bias: mlp.has_bias.then(|| random(stage, seed + 5, &[count * rows])),
+    };
+    let (up, down) =
+        (matrices(9, 2 * intermediate, model.hidden), matrices(10, columns, intermediate));
+    let choice_bias = || random(stage, 16, &[count]).to_kind(tch::Kind::Float) / 8;
+    let router = Router {
+        choice_bias: router.has_choice_bias.then(choice_bias),
+        expert_scales: router.has_expert_scales.then(|| random(stage, 17, &[count])),
+        ..plain_router()
+    };
+    let logits = input(2, count + usize::from(experts.join() == Some(Join::Gated))) * 2;
+    stage.device.synchronize().unwrap();
+    let routes = kernels.route(&router, &logits).unwrap();
     let inner = kernels.expert_matmul(&routes, &hidden, &up, true, intermediate + PADDING).unwrap();
     let inner = inner.narrow(1, 0, intermediate as i64).contiguous();
     let picks = kernels.expert_matmul(&routes, &inner, &down, false, columns).unwrap();
-    let shared = has_shared.then(|| input(3, columns));
+    let shared = experts.shared.map(|_| input(3, columns));
     for epilogue in [
         Epilogue::Identity,
         Epilogue::AddResidual { residual: &residual, first_column: shard.hidden.start },
@@ -288,7 +213,7 @@ fn compare<E: Element>(model: &Description) {
 #[test]
 #[ignore = "needs a GPU"]
 fn the_newer_blocks_agree_with_the_cpu() {
-    for model in [modern(), uneven()] {
+    for model in [modern(), uneven(), mixed()] {
         compare::<f32>(&model);
         compare::<bf16>(&model);
         compare::<f16>(&model);

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crynux_protocol::job::{LogitOffsets, Token};
 
+use super::models::{mixed, mixer_widths, modern, uneven};
 use super::*;
 use crate::numerics::invariant::backend::{Draw, RowSpan};
 
@@ -82,21 +83,13 @@ fn attend(
     let pass = CudaKernels { spans: layout, ..cuda.pass(stage, rows, None) };
     let layers = (0..stage.layers.len()).map(|layer| {
         let qkv = qkv(layer).constant_pad_nd([0, 0, 0, (rows - count) as i64]);
-        match stage.settings(layer).is_linear {
-            true => pass.linear_attention(layer, qkv, stage.linear().unwrap().values()),
-            false => pass.attention(layer, qkv, stage.shard.heads.len() * stage.model.head_dim),
+        let [_, width] = mixer_widths(stage, layer);
+        match stage.settings(layer).attention() {
+            Some(_) => pass.attention(layer, qkv, width),
+            None => pass.linear_attention(layer, qkv, width),
         }
     });
     Tensor::cat(&Vec::from_iter(layers.map(Result::unwrap)), 1).narrow(0, 0, count as i64)
-}
-
-fn qkv_width(stage: &Stage, layer: usize) -> usize {
-    let (Stage { model, shard, .. }, linear) = (stage, stage.linear().unwrap());
-    let queries = shard.heads.len() * (1 + usize::from(model.gated_attention));
-    match stage.settings(layer).is_linear {
-        true => linear.channels() + linear.values() + 2 * linear.value_heads,
-        false => (queries + 2 * shard.kv_heads.len()) * model.head_dim,
-    }
 }
 
 /// Two rows take the same inputs in different spans, now together and now in turn.
@@ -104,16 +97,15 @@ fn qkv_width(stage: &Stage, layer: usize) -> usize {
 #[ignore = "needs a GPU"]
 fn rejected_drafts_leave_no_trace_in_attention() {
     const LENGTH: usize = 300;
-    let models = [against_cpu::modern(), against_cpu::uneven()];
+    let models = [modern(), uneven(), mixed()];
     for (model, kind) in models.iter().flat_map(|model| KINDS.map(|kind| (model, kind))) {
         let stage = against_cpu::stage(card(), model, kind);
         let (mut cuda, job) = (Cuda::new(&stage).unwrap(), Job::greedy(vec![0], LENGTH + 1));
         let [mut plain, mut rows @ ..] =
             [0; 3].map(|_| new_row(&stage, &job, 0, cuda.state(&stage, &job).unwrap()));
-        let inputs =
-            Vec::from_iter((0..model.layers.len()).map(|layer| {
-                against_cpu::random(&stage, layer, &[LENGTH, qkv_width(&stage, layer)])
-            }));
+        let inputs = Vec::from_iter((0..model.layers.len()).map(|layer| {
+            against_cpu::random(&stage, layer, &[LENGTH, mixer_widths(&stage, layer)[0]])
+        }));
         let expected = Vec::from_iter((0..LENGTH).map(|step| {
             let qkv = |layer: usize| inputs[layer].narrow(0, step as i64, 1);
             attend(&stage, &mut cuda, &mut [span(&mut plain, step..step + 1, 0)], qkv)

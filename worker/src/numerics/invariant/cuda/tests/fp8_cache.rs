@@ -1,21 +1,20 @@
 //! Attention over an FP8 cache: the CPU's beside an exact cache, and a card's beside the CPU's.
 
-use crynux_protocol::description::{Description, Positions, Rope};
+use crynux_protocol::description::{Description, Rope};
 use crynux_protocol::job::Job;
 use crynux_protocol::plan::{CacheDType, Paging, RankPlan};
 use half::{bf16, f16};
 use tch::{Kind, Tensor};
 
-use super::super::attention::with_cache;
-use super::super::{Cuda, programs};
+use super::super::Cuda;
+use super::compile::compile_attention;
+use super::models::{ROPE, bare_stage, first_attention, model, with_heads};
 use super::rows::{PAGING, new_row};
-use super::{ROPE, Rig, assert_close, attention, card, model, no_matrix, wide};
+use super::{Rig, assert_close, attention, card, wide};
 use crate::device::Device;
-use crate::kernels::test_support::{ARCHITECTURES, assert_compiles};
+use crate::kernels::test_support::ARCHITECTURES;
 use crate::numerics::invariant::backend::{Backend, Kernels};
 use crate::numerics::invariant::cpu::{CpuKernels, Element, Input, Portable, Span, ThreadPool};
-use crate::numerics::invariant::layer::{Layer, Linear, Params};
-use crate::numerics::invariant::rope::RopeTable;
 use crate::numerics::invariant::stage::Stage;
 
 const HOST: Device = Device::Cpu { threads: 1 };
@@ -26,13 +25,19 @@ const FP8_ERROR: f64 = 0.05;
 
 /// Like Qwen2.5, with `rotary` of a head's dimensions rotating.
 fn biased(head_dim: usize, rotary: usize, window: Option<usize>) -> Description {
-    let positions = Positions::Rotary(Rope { theta: 1e6, dimensions: rotary, ..ROPE });
-    Description { head_dim, positions, max_positions: 32_768, qk_norm: false, ..model(window) }
+    let ropes = vec![Rope { theta: 1e6, dimensions: rotary, ..ROPE }];
+    let mut model = Description { ropes, max_positions: 32_768, ..model(window) };
+    model.attentions_mut().for_each(|it| (it.head_dim, it.has_qk_norm) = (head_dim, false));
+    model
+}
+
+fn head_dim(model: &Description) -> i64 {
+    first_attention(model).head_dim as i64
 }
 
 /// `[tokens, heads, head_dim]`, the same on every run.
 fn noise(seed: usize, tokens: usize, model: &Description) -> Tensor {
-    let shape = [tokens as i64, HEADS.iter().sum(), model.head_dim as i64];
+    let shape = [tokens as i64, HEADS.iter().sum(), head_dim(model)];
     let indices = Tensor::arange(shape.iter().product::<i64>(), tch::kind::DOUBLE_CPU);
     (((indices + 1.0 + seed as f64 / 8.0).sin() * 1e4).frac() * 2.0).view(shape)
 }
@@ -50,38 +55,14 @@ fn of_shard(all: &Tensor) -> Tensor {
 }
 
 fn stage(device: Device, model: &Description, kind: Kind, bias: Option<&Tensor>) -> Stage {
-    let no_norm = || Params { weight: Tensor::new(), bias: None };
-    let bias = bias.map(|bias| bias.flatten(0, -1).to_kind(kind).to(device.torch()));
-    let layer = Layer {
-        attention_norm: no_norm(),
-        qkv: Linear { bias, ..no_matrix() },
-        head_norms: None,
-        output: no_matrix(),
-        mlp_norm: no_norm(),
-        linear_attention: None,
-        mlp: None,
-        experts: None,
-        result_norms: [None, None],
-    };
-    Stage {
-        device,
-        kind,
-        rope_tables: vec![RopeTable::new(model.rope().unwrap(), device.torch()).unwrap()],
-        model: model.clone(),
-        peer_shards: vec![RankPlan::whole(model)],
-        shard: RankPlan::whole(model),
-        paging: Paging { dtype: CacheDType::Fp8, ..PAGING },
-        embedding: None,
-        position_embedding: None,
-        layers: vec![layer],
-        head: None,
-        input_projection: None,
-        is_drafter: false,
-    }
+    let mut stage = bare_stage(device, model, kind, RankPlan::whole(model));
+    stage.layers[0].mixer.qkv.bias =
+        bias.map(|it| it.flatten(0, -1).to_kind(kind).to(device.torch()));
+    Stage { paging: Paging { dtype: CacheDType::Fp8, ..PAGING }, ..stage }
 }
 
 fn shard(device: Device, model: &Description, kind: Kind) -> Stage {
-    let shard = RankPlan { heads: 2..4, ..RankPlan::whole(model) };
+    let shard = with_heads(model, 2..4, 0..0);
     Stage { shard, ..stage(device, model, kind, Some(&of_shard(&bias(model)))) }
 }
 
@@ -100,7 +81,7 @@ fn on_cpu<E: Element>(stage: &Stage, qkv: &Tensor, chunk: usize) -> Tensor {
             options: Default::default(),
         };
         let kernels = CpuKernels::<_, E>::new(Portable, &threads, stage, &input);
-        kernels.attention(0, qkv, stage.shard.heads.len() * stage.model.head_dim).unwrap()
+        kernels.attention(0, qkv, stage.attention(0).unwrap().queries()).unwrap()
     });
     Tensor::cat(&Vec::from_iter(passes), 0)
 }
@@ -141,7 +122,7 @@ fn the_fp8_cache_ignores_other_heads_and_the_length_of_a_pass() {
         let qkv = noise(0, 300, &model) + bias(&model);
         let whole =
             on_cpu::<bf16>(&stage(HOST, &model, bf16::KIND, Some(&bias(&model))), &qkv, 300);
-        let own = whole.narrow(1, 2 * model.head_dim as i64, 2 * model.head_dim as i64);
+        let own = whole.narrow(1, 2 * head_dim(&model), 2 * head_dim(&model));
         for chunk in [1, 61] {
             let part = on_cpu::<bf16>(&shard(HOST, &model, bf16::KIND), &of_shard(&qkv), chunk);
             assert!(part.equal(&own), "in passes of {chunk}");
@@ -163,15 +144,10 @@ fn the_fp8_cache_does_not_hide_a_value_that_is_not_finite() {
 
 #[test]
 fn the_fp8_cache_compiles_for_every_card() {
-    let named = |name| programs::SOURCES.into_iter().find(|source| source.name == name).unwrap();
     let builds = ARCHITECTURES.map(|architecture| (128, Kind::BFloat16, architecture));
-    let others = [(80, Kind::Half, 80), (10, Kind::Float, 120)];
+    let others = [(80, Kind::Half, 80), (10, Kind::Float, 120), (512, Kind::BFloat16, 86)];
     for (head_dim, kind, architecture) in builds.into_iter().chain(others) {
-        let build = programs::build(&biased(head_dim, head_dim, None), kind, architecture);
-        let build = with_cache(build, CacheDType::Fp8);
-        for source in ["token.cu", "attention.cu"].map(named) {
-            assert_compiles(&build, source, architecture);
-        }
+        compile_attention(&biased(head_dim, head_dim, None), kind, architecture, CacheDType::Fp8);
     }
 }
 
@@ -191,12 +167,12 @@ fn compare<E: Element>(model: &Description, prompt: usize) {
     let coarse = if E::KIND == Kind::Float { Kind::Half } else { E::KIND };
     for (what, first, count) in [("a prefill", 0, prompt), ("decoding", prompt, length - prompt)] {
         let own = |all: &Tensor| all.narrow(0, first as i64, count as i64).to(tch::Device::Cpu);
-        let what = format!("{what} after {prompt} tokens, with heads of {}", model.head_dim);
+        let what = format!("{what} after {prompt} tokens, with heads of {}", head_dim(model));
         assert_close(&what, &own(&attended).to_kind(coarse), &wide(&own(&expected)));
     }
     let mut part = rig(shard(card(), model, E::KIND));
     let part = attention(&mut part, &on_card(&of_shard(&qkv)), prompt, [128, 61]);
-    let columns = 2 * model.head_dim as i64;
+    let columns = 2 * head_dim(model);
     assert!(part.equal(&attended.narrow(1, columns, columns)), "{:?}, {prompt} tokens", E::KIND);
 }
 
@@ -209,6 +185,7 @@ fn the_fp8_cache_agrees_with_the_cpu() {
     }
     compare::<f16>(&biased(128, 128, Some(70)), 200);
     compare::<bf16>(&biased(256, 64, None), 200);
+    compare::<bf16>(&biased(512, 128, None), 2300);
     compare::<f16>(&biased(80, 80, None), 200);
     compare::<bf16>(&biased(10, 6, Some(70)), 200);
     compare::<f32>(&biased(128, 128, None), 200);

@@ -4,69 +4,29 @@ mod against_cpu;
 mod compile;
 mod drafts;
 mod fp8_cache;
+mod models;
 mod packed;
 mod rows;
 mod sampler;
 
-use crynux_protocol::description::*;
+use crynux_protocol::description::Description;
 use crynux_protocol::job::{Job, SamplingFilters};
 use crynux_protocol::plan::RankPlan;
 use crynux_protocol::step::PAGE_TOKENS;
 use tch::{Kind, Tensor};
 
-use self::rows::{PAGING, new_row, span};
+use self::models::{bare_stage, model, with_heads};
+use self::rows::{new_row, span};
 use super::Cuda;
 use super::attention::SpanLayout;
 use super::kernels::CudaKernels;
 use super::rows::RowState;
 use crate::kernels::test_support::{assert_close, card, wide};
 use crate::numerics::invariant::backend::{Backend, Epilogue, Kernels, Row};
-use crate::numerics::invariant::layer::{self, Linear, Params};
-use crate::numerics::invariant::rope::RopeTable;
+use crate::numerics::invariant::layer::{Linear, Params};
 use crate::numerics::invariant::stage::Stage;
 
 const KINDS: [Kind; 3] = [Kind::BFloat16, Kind::Half, Kind::Float];
-const ROPE: Rope =
-    Rope { theta: 1e4, scaling: RopeScaling::None, dimensions: 128, axes: Vec::new() };
-
-fn model(window: Option<usize>) -> Description {
-    Description {
-        family: "test".into(),
-        vocab: 3001,
-        hidden: 1304,
-        intermediate: 520,
-        heads: 6,
-        kv_heads: 2,
-        head_dim: 128,
-        max_positions: 4096,
-        layers: vec![Layer { window, ..Layer::plain(0.09) }],
-        norm: Norm { kind: NormKind::Rms, epsilon: 1e-6 },
-        positions: Positions::Rotary(ROPE),
-        activation: Activation::Silu,
-        gated_mlp: true,
-        result_norms: false,
-        embedding_scale: None,
-        window_rope: None,
-        gated_attention: false,
-        linear_attention: None,
-        experts: None,
-        vision: None,
-        formats: Default::default(),
-        bitsandbytes: None,
-        layout: Layout::Linear,
-        qk_norm: true,
-        biases: Biases::default(),
-        tied_head: false,
-        is_prediction_head: false,
-        has_tp_plan: true,
-        head_in_tp_plan: true,
-        declares_tied_head: false,
-    }
-}
-
-fn no_matrix() -> Linear {
-    Linear { weight: Tensor::new().into(), bias: None }
-}
 
 /// A stage with no matrices, on the card.
 struct Rig {
@@ -76,36 +36,9 @@ struct Rig {
 
 impl Rig {
     fn new(model: Description, kind: Kind, shard: RankPlan) -> Self {
-        let device = card();
-        let ramp =
-            |from, to| Tensor::linspace(from, to, model.head_dim as i64, (kind, device.torch()));
-        let none = || Params { weight: Tensor::new(), bias: None };
-        let layer = layer::Layer {
-            attention_norm: none(),
-            qkv: no_matrix(),
-            head_norms: Some([ramp(0.5, 1.5), ramp(2.0, 1.0)]),
-            output: no_matrix(),
-            mlp_norm: none(),
-            linear_attention: None,
-            mlp: None,
-            experts: None,
-            result_norms: [None, None],
-        };
-        let stage = Stage {
-            device,
-            kind,
-            rope_tables: vec![RopeTable::new(model.rope().unwrap(), device.torch()).unwrap()],
-            model,
-            peer_shards: vec![shard.clone()],
-            shard,
-            paging: PAGING,
-            embedding: None,
-            position_embedding: None,
-            layers: vec![layer],
-            head: None,
-            input_projection: None,
-            is_drafter: false,
-        };
+        let mut stage = bare_stage(card(), &model, kind, shard);
+        let ramp = |from, to| Tensor::linspace(from, to, 128, (kind, stage.device.torch()));
+        stage.layers[0].mixer.head_norms = Some([ramp(0.5, 1.5), ramp(2.0, 1.0)]);
         Self { cuda: Cuda::new(&stage).unwrap(), stage }
     }
 
@@ -225,8 +158,9 @@ fn exact_attention(stage: &Stage, qkv: &Tensor, window: i64) -> Tensor {
         .outer(&stage.rope_tables[0].table.get(0));
     let (cos, sin) = (wide(&angles).cos(), wide(&angles).sin());
     let [query, key] = [0, 1].map(|which| {
-        let halves = rms_norm(&heads[which], &stage.layers[0].head_norms.as_ref().unwrap()[which])
-            .chunk(2, -1);
+        let halves =
+            rms_norm(&heads[which], &stage.layers[0].mixer.head_norms.as_ref().unwrap()[which])
+                .chunk(2, -1);
         Tensor::cat(
             &[&halves[0] * &cos - &halves[1] * &sin, &halves[1] * &cos + &halves[0] * &sin],
             -1,
@@ -248,8 +182,7 @@ fn exact_attention(stage: &Stage, qkv: &Tensor, window: i64) -> Tensor {
 
 /// The first `prompt` positions run in chunks of this many, and the rest in decode spans of that.
 fn attention(rig: &mut Rig, qkv: &Tensor, prompt: usize, [chunk, spanned]: [usize; 2]) -> Tensor {
-    let (length, width) =
-        (qkv.size()[0] as usize, rig.stage.shard.heads.len() * rig.stage.model.head_dim);
+    let (length, width) = (qkv.size()[0] as usize, rig.stage.attention(0).unwrap().queries());
     let mut row = rig.row(&Job::greedy(vec![0; prompt], length - prompt + 1), 0);
     let chunks = (0..prompt).step_by(chunk).map(|first| first..prompt.min(first + chunk));
     let spans = (prompt..length).step_by(spanned).map(|first| first..length.min(first + spanned));
@@ -280,8 +213,7 @@ fn attention_is_right_and_ignores_other_heads_and_the_length_of_a_span() {
     for (kind, window) in KINDS.into_iter().flat_map(|kind| [(kind, None), (kind, Some(70))]) {
         let model = model(window);
         let mut whole = Rig::new(model.clone(), kind, RankPlan::whole(&model));
-        let mut part =
-            Rig::new(model.clone(), kind, RankPlan { heads: 2..4, ..RankPlan::whole(&model) });
+        let mut part = Rig::new(model.clone(), kind, with_heads(&model, 2..4, 0..0));
         for prompt in [1, 64, 200, 2300] {
             let length = prompt as i64 + 100;
             let qkv = whole.random(&[length, 1280]);

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crynux_protocol::description::{Description, Experts, Format, TILE_ROWS};
+use crynux_protocol::description::{Description, Experts, FeedForward, Format, TILE_ROWS};
 use crynux_protocol::job::Job;
 use crynux_protocol::plan::RankPlan;
 use crynux_quant::random::{SAMPLE_FORMATS, fill};
@@ -10,7 +10,8 @@ use crynux_quant::{Row, Tiles};
 use tch::{Kind, Tensor};
 
 use super::super::packed::PackedPrograms;
-use super::{Rig, against_cpu, assert_close, model, wide};
+use super::models::{model, modern, plain_router};
+use super::{Rig, assert_close, wide};
 use crate::device::Device;
 use crate::numerics::invariant::backend::{Epilogue, Kernels};
 use crate::numerics::invariant::layer::Linear;
@@ -24,8 +25,9 @@ const EXPERTS: usize = 12;
 fn rigs() -> impl Iterator<Item = (Rig, usize)> {
     [Kind::BFloat16, Kind::Half].into_iter().flat_map(|kind| {
         DEPTHS.into_iter().map(move |depth| {
-            let experts = against_cpu::modern().experts.map(|it| Experts { count: EXPERTS, ..it });
-            let model = Description { hidden: depth, experts, ..model(None) };
+            let experts = Experts { count: EXPERTS, ..*modern().layers[0].experts().unwrap() };
+            let mut model = Description { hidden: depth, ..model(None) };
+            model.layers[0].feed_forward = FeedForward::Experts(experts);
             let mut rig = Rig::new(model.clone(), kind, RankPlan::whole(&model));
             let Device::Cuda { card, .. } = rig.stage.device else { panic!("there is no card") };
             let layouts = formats().map(|format| Tiles::new(format, depth));
@@ -226,16 +228,20 @@ fn a_packed_expert_gives_the_bits_of_its_matrix_alone() {
                 }
             }
             let pass = rig.cuda.pass(&rig.stage, tokens, is_prompt.then_some(&prompt));
-            let routes = pass.route(&rig.random(&[tokens as i64, EXPERTS as i64 + 1])).unwrap();
+            let routes = pass
+                .route(&plain_router(), &rig.random(&[tokens as i64, EXPERTS as i64 + 1]))
+                .unwrap();
             let picks = routes.experts.numel() as i64;
             for (format, halves) in formats().flat_map(|format| [(format, 1), (format, 2)]) {
                 let (all, _) = random(&rig, Tiles::new(format, depth), [EXPERTS, halves], 0..43);
-                let (is_gated, matrices) = (halves == 2, linear([all]).weight);
+                let (is_gated, matrices) = (halves == 2, linear([all]));
                 let inputs = if is_gated { tokens as i64 } else { picks };
                 let input = rig.random(&[inputs, depth as i64]);
                 let results = pass.expert_matmul(&routes, &input, &matrices, is_gated, 43).unwrap();
 
-                let [Segment::Packed(all)] = &matrices.segments[..] else { panic!("it is packed") };
+                let [Segment::Packed(all)] = &matrices.weight.segments[..] else {
+                    panic!("it is packed")
+                };
                 let epilogue = if is_gated { Epilogue::Activate } else { Epilogue::Identity };
                 let input = input.repeat_interleave_self_int(picks / inputs, 0, None);
                 for expert in 0..EXPERTS as i64 {
