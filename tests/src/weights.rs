@@ -5,7 +5,8 @@ use std::fs;
 use std::path::Path;
 
 use crynux_launch::models::ModelConfig;
-use crynux_protocol::description::{DType, TILE_ROWS};
+use crynux_protocol::description::TILE_ROWS;
+use crynux_protocol::weights::Strided;
 use crynux_quant::{Reader, Row, Tiles};
 
 /// Returns how many weights are quantised, and how many of those stay packed. `dequantized` must
@@ -20,22 +21,25 @@ pub fn same_weights(quantized: &Path, dequantized: &Path) -> Result<[u64; 2], Bo
     };
     let ((model, checkpoint, files), (_, plain, plain_files)) =
         (open(quantized)?, open(dequantized)?);
-    let files = Vec::from_iter(files.iter().map(Vec::as_slice));
+    let [files, plain_files] =
+        [&files, &plain_files].map(|all| Vec::from_iter(all.iter().map(Vec::as_slice)));
     let mut counts = [0; 2];
     for tensor in model.tensors() {
         let Some(encoding) = checkpoint.encoded.get(&tensor.id) else { continue };
-        let (depth, location) = (model.depth_of(&tensor), plain.tensors[&tensor.id]);
+        let depth = model.depth_of(&tensor);
         let rows = tensor.elements() as usize / depth;
         let reader = Reader::open(encoding, depth, &files)?;
-        let mut values = vec![0.0; rows * depth];
-        reader.read_values(0, depth, &mut values);
-
-        assert_eq!(location.dtype, DType::Float32);
-        let expected = plain_files[location.file][location.offset as usize..].as_chunks().0;
-        let is_transposed = model.is_transposed(&tensor);
-        for (index, &value) in values.iter().enumerate() {
-            let place = if is_transposed { index % depth * rows + index / depth } else { index };
-            let expected = f32::from_le_bytes(expected[place]);
+        let strides = if model.is_transposed(&tensor) { [1, rows] } else { [depth, 1] };
+        let floats = match plain.tensors.get(&tensor.id) {
+            Some(&location) => Reader::of_floats(Strided { location, strides }, &plain_files),
+            None => Reader::open(&plain.encoded[&tensor.id], depth, &plain_files)?,
+        };
+        let [values, expected] = [&reader, &floats].map(|reader| {
+            let mut values = vec![0.0; rows * depth];
+            reader.read_values(0, depth, &mut values);
+            values
+        });
+        for (index, (value, expected)) in values.into_iter().zip(expected).enumerate() {
             if value != expected {
                 Err(format!("weight {index} of {:?} is {value}, not {expected}", tensor.id))?;
             }

@@ -165,7 +165,8 @@ impl ModelConfig {
 
     fn take_formats(&mut self, checkpoint: &Checkpoint) {
         self.description.set_formats(|tensor| checkpoint.format_of(tensor.id));
-        let is_left_over = |it: &mut Quantization| checkpoint.encoded.is_empty() && !it.is_declared;
+        let has_codes = checkpoint.encoded.keys().any(|&id| checkpoint.format_of(id).is_some());
+        let is_left_over = |it: &mut Quantization| !has_codes && !it.is_declared;
         self.quantization.take_if(is_left_over);
     }
 

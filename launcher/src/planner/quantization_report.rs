@@ -51,6 +51,9 @@ impl QuantizationReport {
 
 /// Such as `int4 in groups of 32 with minimums`.
 fn name(format: Format) -> String {
+    if format == Format::MXFP4 {
+        return "mxfp4".into();
+    }
     let codes = match format.codes {
         Codes::Integer { bits } => format!("int{bits}"),
         Codes::E4m3 => "fp8".into(),

@@ -52,6 +52,8 @@ pub struct Groups {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Scale {
     Float(DType),
+    /// A power of two, stored as its exponent plus 127.
+    E8m0,
     E4m3,
     /// A signed byte, times a float16 that a whole block of the row shares.
     Nested,
@@ -112,7 +114,7 @@ impl Scale {
     pub fn bytes(self) -> usize {
         match self {
             Self::Float(dtype) => dtype.bytes(),
-            Self::E4m3 | Self::Nested | Self::NestedNibble => 1,
+            Self::E8m0 | Self::E4m3 | Self::Nested | Self::NestedNibble => 1,
         }
     }
 
@@ -122,6 +124,8 @@ impl Scale {
 }
 
 impl Format {
+    pub const MXFP4: Self = Self::grouped(Codes::E2m1, 32, Scale::E8m0, Offset::None);
+
     /// A format with groups, and nothing else.
     pub const fn grouped(codes: Codes, columns: usize, scale: Scale, offset: Offset) -> Self {
         let groups = Some(Groups { columns, scale, offset });

@@ -34,6 +34,7 @@ pub struct Checkpoint {
 pub enum Encoding {
     Gguf(gguf::GgufTensor),
     Quantized(quantized::QuantizedTensor),
+    Strided(Strided),
 }
 
 impl Checkpoint {
@@ -42,6 +43,7 @@ impl Checkpoint {
         match self.encoded.get(&id)? {
             Encoding::Gguf(tensor) => tensor.format(),
             Encoding::Quantized(matrix) => Some(matrix.format),
+            Encoding::Strided(_) => None,
         }
     }
 }
@@ -112,4 +114,13 @@ pub struct Location {
     /// Bytes from the start of the file.
     pub offset: u64,
     pub dtype: DType,
+}
+
+/// Floats that are stored transposed, or whose rows alternate with another tensor's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Strided {
+    /// That of the first.
+    pub location: Location,
+    /// The elements between neighbouring rows, and between neighbouring columns.
+    pub strides: [usize; 2],
 }

@@ -16,6 +16,8 @@ pub struct QuantizedTensor {
     pub format: Format,
     /// Its rows in the stored matrix, which has more if it is fused.
     pub rows: Range<usize>,
+    /// With 2 it has every other one of those.
+    pub row_step: usize,
     pub codes: Integers,
     /// How many rows and columns share a scale. The last blocks may be smaller.
     pub block: [usize; 2],
@@ -54,6 +56,8 @@ pub enum Packing {
     Columns,
     /// `[packed columns, rows]`: GPTQ's codes.
     ColumnsTransposed,
+    /// `[columns, rows]`, with a byte for each.
+    BytesTransposed,
     /// `[packed rows, columns]`: compressed-tensors' zero points.
     Rows,
     /// `[columns, packed rows]`: GPTQ's zero points, of which version 1 stores one less.

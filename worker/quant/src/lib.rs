@@ -11,6 +11,7 @@ mod quantized;
 pub mod random;
 mod reader;
 mod row;
+mod strided;
 mod tiles;
 
 pub use quantize::quantize;

@@ -1,4 +1,4 @@
-//! FP8 (e4m3) and FP4 (e2m1). Neither has infinities.
+//! FP8 (e4m3), FP4 (e2m1), and the scales of MX formats (e8m0).
 
 /// The largest finite e4m3.
 pub const E4M3_MAX: f32 = 448.0;
@@ -31,9 +31,32 @@ pub fn to_e4m3(value: f32) -> u8 {
     }
 }
 
+/// The bits of 2^-127, which is the smallest e8m0, and subnormal in float32.
+pub const E8M0_SMALLEST: u32 = 1 << 22;
+
+/// The code 255, which stands for no number, gives infinity.
+#[inline(always)]
+pub fn from_e8m0(code: u8) -> f32 {
+    f32::from_bits((u32::from(code) << 23).max(E8M0_SMALLEST))
+}
+
+/// Rounds down to a power of two.
+#[inline(always)]
+pub fn to_e8m0(value: f32) -> u8 {
+    (value.to_bits() >> 23) as u8
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_e8m0_is_its_power_of_two() {
+        for code in 0..255 {
+            assert_eq!(f64::from(from_e8m0(code)), 2f64.powi(i32::from(code) - 127));
+            assert_eq!(to_e8m0(from_e8m0(code)), code);
+        }
+    }
 
     #[test]
     fn every_code_survives_and_ties_go_to_the_even_one() {

@@ -3,14 +3,14 @@
 use crynux_protocol::description::{Codes, DType, Format, Offset, RowFactor, Scale};
 use half::{bf16, f16};
 
-use crate::minifloat::{from_e4m3, to_e4m3};
+use crate::minifloat::{from_e4m3, from_e8m0, to_e4m3, to_e8m0};
 use crate::row::Row;
 
 /// The standard deviation that the weights have, roughly.
 const SPREAD: f32 = 0.02;
 
 /// One format of each kind that the kernels treat apart.
-pub const SAMPLE_FORMATS: [Format; 18] = {
+pub const SAMPLE_FORMATS: [Format; 19] = {
     const fn integer(bits: u8, columns: usize, scale: Scale, offset: Offset) -> Format {
         Format::grouped(Codes::Integer { bits }, columns, scale, offset)
     }
@@ -36,6 +36,7 @@ pub const SAMPLE_FORMATS: [Format; 18] = {
         Format { row_factor: Some(RowFactor::Divides), ..nvfp4 },
         Format::grouped(Codes::Iq4, 32, f16, Offset::None),
         Format::grouped(Codes::Iq4, 32, Scale::Nested, Offset::None),
+        Format::MXFP4,
     ]
 };
 
@@ -59,6 +60,8 @@ pub fn fill(row: &mut Row, seed: u64) {
     // The integer or FP8 part of a scale is about this large, and something else makes it small.
     let inner = match format.groups.map(|groups| groups.scale) {
         Some(Scale::Float(_)) => step,
+        // Rounding down gives the powers of two on either side of the step.
+        Some(Scale::E8m0) => 1.25 * step,
         Some(Scale::Nested) => 48.0,
         Some(Scale::NestedNibble | Scale::E4m3) => 10.0,
         None => 1.0,
@@ -68,6 +71,7 @@ pub fn fill(row: &mut Row, seed: u64) {
             Some(Scale::Float(DType::Float16)) => f16::from_f32(value).to_f32(),
             Some(Scale::Float(DType::BFloat16)) => bf16::from_f32(value).to_f32(),
             Some(Scale::Float(DType::Float32)) | None => value,
+            Some(Scale::E8m0) => from_e8m0(to_e8m0(value)),
             Some(Scale::E4m3) => from_e4m3(to_e4m3(value)),
             Some(Scale::Nested | Scale::NestedNibble) => value.round(),
         };

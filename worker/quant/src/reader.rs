@@ -1,10 +1,10 @@
 //! Reads the rows of a tensor, whatever its file's format.
 
 use crynux_protocol::description::Format;
-use crynux_protocol::weights::Encoding;
+use crynux_protocol::weights::{Encoding, Strided};
 
 use crate::row::Row;
-use crate::{gguf, quantized};
+use crate::{gguf, quantized, strided};
 
 /// The whole of each of a checkpoint's files.
 pub type Files<'a> = &'a [&'a [u8]];
@@ -22,6 +22,11 @@ pub enum Reader<'a> {
 
 pub trait FloatRows: Sync {
     fn read(&self, row: usize, values: &mut [f32]);
+
+    /// Reads neighbouring rows, which is much faster where a file has them transposed.
+    fn read_many(&self, first_row: usize, depth: usize, values: &mut [f32]) {
+        (first_row..).zip(values.chunks_mut(depth)).for_each(|(row, into)| self.read(row, into));
+    }
 }
 
 pub trait QuantizedRows: Sync {
@@ -43,21 +48,25 @@ impl<'a> Reader<'a> {
         match encoding {
             Encoding::Gguf(tensor) => gguf::open(tensor, depth, files),
             Encoding::Quantized(tensor) => quantized::open(tensor, depth, files),
+            Encoding::Strided(floats) => Ok(Self::of_floats(*floats, files)),
         }
+    }
+
+    pub fn of_floats(floats: Strided, files: Files<'a>) -> Self {
+        strided::open(floats, files)
     }
 
     /// Fills `values` with rows from `first_row` on, dequantised and in the input's order.
     pub fn read_values(&self, first_row: usize, depth: usize, values: &mut [f32]) {
         let count = values.len() / depth;
-        let rows = (first_row..).zip(values.chunks_mut(depth));
         let reader = match self {
-            Self::Floats(reader) => return rows.for_each(|(row, values)| reader.read(row, values)),
+            Self::Floats(reader) => return reader.read_many(first_row, depth, values),
             Self::Quantized(reader) => reader,
         };
         let mut all = vec![Row::new(reader.format(), depth); count];
         reader.read_many(first_row, &mut all);
         let mut stored = vec![0.0; depth];
-        for ((_, values), codes) in rows.zip(all) {
+        for (values, codes) in values.chunks_mut(depth).zip(all) {
             let Some(order) = reader.column_order() else {
                 codes.dequantize(values);
                 continue;

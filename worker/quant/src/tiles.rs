@@ -13,7 +13,7 @@ use crynux_protocol::description::{
 };
 use half::{bf16, f16};
 
-use crate::minifloat::{from_e4m3, to_e4m3};
+use crate::minifloat::{from_e4m3, from_e8m0, to_e4m3, to_e8m0};
 use crate::row::Row;
 
 const LANES: usize = 4;
@@ -204,6 +204,7 @@ fn store(kind: Scale, value: f32, all: &mut [u8], slot: usize) {
         Scale::Float(DType::Float32) => own.copy_from_slice(&value.to_le_bytes()),
         Scale::Float(DType::Float16) => own.copy_from_slice(&f16::from_f32(value).to_le_bytes()),
         Scale::Float(DType::BFloat16) => own.copy_from_slice(&bf16::from_f32(value).to_le_bytes()),
+        Scale::E8m0 => own[0] = to_e8m0(value),
         Scale::E4m3 => own[0] = to_e4m3(value),
         Scale::Nested | Scale::NestedNibble => own[0] = value as i8 as u8,
     }
@@ -215,6 +216,7 @@ pub(crate) fn load(kind: Scale, all: &[u8], slot: usize) -> f32 {
         Scale::Float(DType::Float32) => f32::from_le_bytes(bytes_at(all, 4 * slot)),
         Scale::Float(DType::Float16) => f16::from_le_bytes(bytes_at(all, 2 * slot)).to_f32(),
         Scale::Float(DType::BFloat16) => bf16::from_le_bytes(bytes_at(all, 2 * slot)).to_f32(),
+        Scale::E8m0 => from_e8m0(all[slot]),
         Scale::E4m3 => from_e4m3(all[slot]),
         Scale::Nested => (all[slot] as i8).into(),
         Scale::NestedNibble => (all[slot] & 15).into(),

@@ -19,6 +19,8 @@ pub struct FileSlice {
     pub offset: u64,
     pub row_bytes: usize,
     pub columns: Range<usize>,
+    /// The size of an element, if only every other one is wanted: the first, the third and so on.
+    pub alternates: Option<usize>,
 }
 
 impl FileSlice {
@@ -29,7 +31,7 @@ impl FileSlice {
         target: &mut [u8],
         readers: &ThreadPool,
     ) -> io::Result<()> {
-        let width = self.columns.len();
+        let width = self.width();
         let rows_each = PIECE_BYTES.div_ceil(width);
         let pieces = target.par_chunks_mut(rows_each * width).enumerate();
         readers.install(|| {
@@ -38,10 +40,16 @@ impl FileSlice {
         })
     }
 
+    /// How much of a row is copied.
+    fn width(&self) -> usize {
+        let all = self.columns.len();
+        self.alternates.map_or(all, |element| all.div_ceil(2 * element) * element)
+    }
+
     fn copy_rows(&self, first_row: usize, target: &mut [u8]) -> io::Result<()> {
-        let width = self.columns.len();
+        let width = self.width();
         let start = self.offset + (first_row * self.row_bytes) as u64;
-        let end = start + (target.len() / width * self.row_bytes) as u64;
+        let end = start + ((target.len() / width - 1) * self.row_bytes + self.columns.end) as u64;
         // Reading saves mapping every page, which is slow where the page cache has small ones.
         if width == self.row_bytes {
             return self.file.read_exact_at(target, start).map_err(|error| match error.kind() {
@@ -51,10 +59,20 @@ impl FileSlice {
         }
         let mapped = os::map_range(&self.file, start..end)?;
         for (to, from) in target.chunks_mut(width).zip(mapped.chunks(self.row_bytes)) {
-            to.copy_from_slice(&from[self.columns.clone()]);
+            let from = &from[self.columns.clone()];
+            match self.alternates {
+                None => to.copy_from_slice(from),
+                Some(2) => copy_every_other::<2>(from, to),
+                Some(_) => copy_every_other::<4>(from, to),
+            }
         }
         Ok(())
     }
+}
+
+fn copy_every_other<const BYTES: usize>(from: &[u8], to: &mut [u8]) {
+    let wanted = from.as_chunks::<BYTES>().0.iter().step_by(2);
+    to.as_chunks_mut().0.iter_mut().zip(wanted).for_each(|(to, from)| *to = *from);
 }
 
 #[cfg(test)]
@@ -68,7 +86,7 @@ mod tests {
     fn source(bytes: &[u8], columns: Range<usize>) -> FileSlice {
         let mut file = tempfile::tempfile().unwrap();
         file.write_all(&[b"odd", bytes].concat()).unwrap();
-        FileSlice { file, offset: 3, row_bytes: ROW_BYTES, columns }
+        FileSlice { file, offset: 3, row_bytes: ROW_BYTES, columns, alternates: None }
     }
 
     fn pool(threads: usize) -> ThreadPool {
@@ -86,6 +104,20 @@ mod tests {
                 source(&bytes, columns.clone()).copy(11, &mut block, &pool(readers)).unwrap();
                 assert!(block == expected);
             }
+        }
+    }
+
+    #[test]
+    fn every_other_element_is_copied_up_to_the_files_end() {
+        let bytes: Vec<u8> = (0..ROW_BYTES + 14).map(|index| (index % 251) as u8).collect();
+        for (element, firsts) in [(2, &[4, 8, 12][..]), (4, &[2, 10])] {
+            let slice = FileSlice { alternates: Some(element), ..source(&bytes, firsts[0]..14) };
+            let starts = [0, ROW_BYTES].map(|row| firsts.iter().map(move |first| row + first));
+            let expected = starts.into_iter().flatten().flat_map(|at| &bytes[at..at + element]);
+            let expected = Vec::from_iter(expected.copied());
+            let mut block = vec![0; expected.len()];
+            slice.copy(0, &mut block, &pool(1)).unwrap();
+            assert_eq!(block, expected);
         }
     }
 

@@ -11,7 +11,7 @@ use crynux_protocol::description::{DType, Description, Format, Part, TensorId, T
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::plan::Shard;
 use crynux_protocol::progress::ProgressRecord;
-use crynux_protocol::weights::{Checkpoint, Location, Weights};
+use crynux_protocol::weights::{Checkpoint, Encoding, Strided, Weights};
 use rayon::prelude::*;
 use tch::{Kind, Tensor};
 
@@ -217,27 +217,40 @@ impl<'a> Loader<'a> {
         let Weights::Checkpoint(checkpoint) = self.weights else {
             return random::fill(shard, &matrix).map(|()| self.target.progress.tick());
         };
-        match checkpoint.tensors.get(&id) {
-            Some(location) => self.copy(checkpoint, location, shard, &matrix),
-            None => self.decode(checkpoint, shard, matrix),
+        let strides = [shard.tensor.columns(), 1];
+        match (checkpoint.tensors.get(&id), checkpoint.encoded.get(&id)) {
+            (Some(&location), _) => {
+                self.copy(checkpoint, Strided { location, strides }, shard, matrix)
+            }
+            (_, Some(&Encoding::Strided(floats))) => self.copy(checkpoint, floats, shard, matrix),
+            _ => self.decode(checkpoint, shard, matrix),
         }
     }
 
+    /// Blocks keep their stored order on the way, so a card transposes them itself.
     fn copy(
         &self,
         checkpoint: &Checkpoint,
-        location: &Location,
+        Strided { location, strides: [down, across] }: Strided,
         shard: &Shard,
-        matrix: &Tensor,
+        matrix: Tensor,
     ) -> Result<()> {
+        if shard.elements() == 0 {
+            return Ok(());
+        }
+        let (lines, own, [stride, step], matrix) = match across > down {
+            true => (&shard.columns, &shard.rows, [across, down], matrix.f_tr()?),
+            false => (&shard.rows, &shard.columns, [down, across], matrix),
+        };
         let (file, element) = (&checkpoint.files[location.file], location.dtype.bytes());
         let source = FileSlice {
             file: File::open(&file.path).map_err(unreadable(file))?,
             offset: location.offset,
-            row_bytes: shard.tensor.columns() * element,
-            columns: shard.columns.start * element..shard.columns.end * element,
+            row_bytes: stride * element,
+            columns: own.start * step * element..((own.end - 1) * step + 1) * element,
+            alternates: (step == 2).then_some(element),
         };
-        for (first, block) in blocks(&shard.rows, source.row_bytes, matrix)? {
+        for (first, block) in blocks(lines, source.row_bytes, &matrix)? {
             self.target.write(block, kind_of(location.dtype), |staging| {
                 source
                     .copy(first, bytes_mut(staging), &self.target.threads)

@@ -106,11 +106,9 @@ fn pack_tile(tiles: Tiles, rows: &[(&Reader, usize)], tile: &mut [u8], factors: 
         match reader {
             Reader::Quantized(reader) => reader.read_many(first_row, own),
             Reader::Floats(reader) => {
-                values.resize(tiles.depth, 0.0);
-                for (number, row) in (first_row..).zip(own) {
-                    reader.read(number, &mut values);
-                    quantize(&values, row);
-                }
+                values.resize(own.len() * tiles.depth, 0.0);
+                reader.read_many(first_row, tiles.depth, &mut values);
+                values.chunks(tiles.depth).zip(own).for_each(|(values, row)| quantize(values, row));
             }
         }
     }

@@ -4,10 +4,9 @@ use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 
-use crynux_protocol::description::{DType, Format, TensorId};
-use crynux_protocol::weights::{Checkpoint, StampedFile};
-use crynux_quant::{FloatRows, QuantizedRows, Reader, Row, random};
-use half::{bf16, f16};
+use crynux_protocol::description::{Format, TensorId};
+use crynux_protocol::weights::{Checkpoint, StampedFile, Strided};
+use crynux_quant::{QuantizedRows, Reader, Row, random};
 
 use crate::error::{Error, Result};
 use crate::sys::os::MappedFile;
@@ -63,10 +62,10 @@ impl Oriented {
             return reader.map_err(|invalid| Error::configuration(invalid.0));
         }
         let location = checkpoint.tensors.get(&self.id);
-        let location =
+        let &location =
             location.ok_or_else(|| Error::fault(format!("no file holds {:?}", self.id)))?;
-        let bytes = &files[location.file][location.offset as usize..];
-        Ok(Reader::Floats(Box::new(PlainRows { bytes, dtype: location.dtype, matrix: self })))
+        let strides = if self.is_transposed { [1, self.outputs] } else { [self.depth, 1] };
+        Ok(Reader::of_floats(Strided { location, strides }, files))
     }
 
     /// Every rank that holds a row, now or after a restart, draws the same one.
@@ -75,38 +74,6 @@ impl Oriented {
         self.id.hash(&mut seed);
         let order = format.is_permuted.then(|| (0..self.depth as u32).rev().collect());
         Reader::Quantized(Box::new(RandomRows { format, seed: seed.finish(), order }))
-    }
-}
-
-struct PlainRows<'a> {
-    bytes: &'a [u8],
-    dtype: DType,
-    matrix: Oriented,
-}
-
-impl PlainRows<'_> {
-    fn convert<const BYTES: usize>(
-        &self,
-        row: usize,
-        values: &mut [f32],
-        widen: impl Fn([u8; BYTES]) -> f32,
-    ) {
-        let (Oriented { outputs, depth, .. }, all) = (self.matrix, self.bytes.as_chunks().0);
-        let store = |(value, &bytes): (&mut f32, _)| *value = widen(bytes);
-        match self.matrix.is_transposed {
-            true => values.iter_mut().zip(all[row..].iter().step_by(outputs)).for_each(store),
-            false => values.iter_mut().zip(&all[row * depth..]).for_each(store),
-        }
-    }
-}
-
-impl FloatRows for PlainRows<'_> {
-    fn read(&self, row: usize, values: &mut [f32]) {
-        match self.dtype {
-            DType::Float32 => self.convert(row, values, f32::from_le_bytes),
-            DType::Float16 => self.convert(row, values, |it| f16::from_le_bytes(it).to_f32()),
-            DType::BFloat16 => self.convert(row, values, |it| bf16::from_le_bytes(it).to_f32()),
-        }
     }
 }
 

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crynux_protocol::description::{Description, Part, TensorId, TensorSpec};
 use crynux_protocol::weights::quantized::{QuantizedTensor, Start};
-use crynux_protocol::weights::{Checkpoint, Encoding, Location, StampedFile};
+use crynux_protocol::weights::{Checkpoint, Encoding, Location, StampedFile, Strided};
 
 use super::contents::{Contents, Stored};
 use super::file::{self, FileProblem};
@@ -93,7 +93,8 @@ pub fn locate(
 ) -> Result<Checkpoint, CheckpointError> {
     let (files, contents) = Contents::open(weight_files)?;
     let open = OpenCheckpoint { contents, model, locator: names.of(model), quantization };
-    let (mut tensors, mut quantized) = (BTreeMap::new(), BTreeMap::new());
+    let (mut tensors, mut encoded, mut quantized) =
+        (BTreeMap::new(), BTreeMap::new(), BTreeMap::new());
     for tensor in model.tensors() {
         let found = if model.tied_head && tensor.id.part == Part::Embedding {
             open.find_tied(&tensor)?
@@ -102,12 +103,13 @@ pub fn locate(
         };
         match found.ok_or_else(|| open.missing(&tensor))? {
             Found::Plain(location) => _ = tensors.insert(tensor.id, location),
+            Found::Strided(floats) => _ = encoded.insert(tensor.id, Encoding::Strided(floats)),
             Found::Quantized(matrix) => _ = quantized.insert(tensor.id, *matrix),
         }
     }
     permute_experts_alike(&mut quantized);
-    let encoded = quantized.into_iter().map(|(id, matrix)| (id, Encoding::Quantized(matrix)));
-    Ok(Checkpoint { files, tensors, encoded: encoded.collect() })
+    encoded.extend(quantized.into_iter().map(|(id, matrix)| (id, Encoding::Quantized(matrix))));
+    Ok(Checkpoint { files, tensors, encoded })
 }
 
 /// Experts stay packed only if they have one format, and one that calibration never chose may have
@@ -143,6 +145,7 @@ struct OpenCheckpoint<'a> {
 
 enum Found {
     Plain(Location),
+    Strided(Strided),
     Quantized(Box<QuantizedTensor>),
 }
 
@@ -158,7 +161,7 @@ impl OpenCheckpoint<'_> {
                 return Ok(Some(Found::Quantized(matrix.into())));
             }
             if let Some(stored) = self.contents.get(&source.name)? {
-                return plain(stored, source).map(|location| Some(Found::Plain(location)));
+                return floats(stored, source, tensor.columns()).map(Some);
             }
         }
         Ok(None)
@@ -185,7 +188,9 @@ impl OpenCheckpoint<'_> {
             (Some(Found::Plain(first)), Some(Found::Plain(head))) => {
                 (head.file, self.equal([*first, *head], embedding.elements())?)
             }
-            (_, Some(Found::Plain(head))) => (head.file, false),
+            (_, Some(Found::Plain(head) | Found::Strided(Strided { location: head, .. }))) => {
+                (head.file, false)
+            }
             (_, Some(Found::Quantized(head))) => (head.codes.start.file, false),
         };
         match is_equal {
@@ -213,16 +218,27 @@ impl OpenCheckpoint<'_> {
     }
 }
 
-fn plain(stored: Stored, source: TensorSource) -> Result<Location, CheckpointError> {
+fn floats(stored: Stored, source: TensorSource, columns: usize) -> Result<Found, CheckpointError> {
     let Stored { info, file, path, .. } = stored;
-    let TensorSource { name, shape, element_offset } = source;
+    let is_transposed = source.is_transposed(&info.shape);
+    let TensorSource { name, mut shape, expert, first_row, row_step, .. } = source;
     let Some(dtype) = info.supported_dtype() else {
         let (path, dtype) = (path.into(), info.dtype.to_string());
         return Err(CheckpointError::DType { path, name, dtype });
     };
+    let [down, across] = if is_transposed { [1, shape[1]] } else { [columns, 1] };
+    if is_transposed {
+        shape.swap(1, 2);
+    }
     if info.shape != shape {
         let (path, actual) = (path.into(), info.shape.clone());
         return Err(CheckpointError::Shape { path, name, actual, expected: shape });
     }
-    Ok(Location { file, offset: info.offset + element_offset * dtype.bytes() as u64, dtype })
+    let before = expert.map_or(0, |expert| expert * shape[1..].iter().product::<usize>());
+    let offset = info.offset + ((before + first_row * down) * dtype.bytes()) as u64;
+    let (location, strides) = (Location { file, offset, dtype }, [row_step * down, across]);
+    Ok(match strides == [columns, 1] {
+        true => Found::Plain(location),
+        false => Found::Strided(Strided { location, strides }),
+    })
 }

@@ -10,20 +10,22 @@ use safetensors::Dtype;
 use super::contents::{Contents, Stored};
 use super::locate::CheckpointError;
 use crate::models::families::TensorSource;
-use crate::models::quantization::{ADVICE, Container, Quantization, Scheme};
+use crate::models::quantization::{ADVICE, Container, MX_GROUP, Quantization, Scheme};
 
 const FLOATS: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::BF16];
 const WORD_BYTES: usize = 4;
 
 /// The names under which a weight's codes may be stored, which include its own.
-pub fn code_names(weight: &str) -> [String; 3] {
-    [Container::Awq, Container::Packed, Container::Bytes].map(|it| code_name(weight, it))
+pub fn code_names(weight: &str) -> [String; 4] {
+    [Container::Awq, Container::Packed, Container::Blocks, Container::Bytes]
+        .map(|it| code_name(weight, it))
 }
 
 pub fn code_name(weight: &str, container: Container) -> String {
     match container {
         Container::Gptq { .. } | Container::Awq => format!("{}.qweight", module_of(weight)),
         Container::Packed => format!("{weight}_packed"),
+        Container::Blocks => format!("{weight}_blocks"),
         Container::Bytes => weight.into(),
     }
 }
@@ -36,13 +38,11 @@ fn module_of(weight: &str) -> &str {
 pub struct StoredMatrix<'a> {
     contents: &'a Contents,
     tensor: &'a TensorSpec,
+    source: &'a TensorSource,
     /// The name that it would have if it were not quantised.
     weight: &'a str,
     rows: usize,
     depth: usize,
-    /// Which expert it is, and of how many, if they are stacked in one tensor.
-    stack: Option<[usize; 2]>,
-    own_rows: std::ops::Range<usize>,
 }
 
 impl<'a> StoredMatrix<'a> {
@@ -53,16 +53,12 @@ impl<'a> StoredMatrix<'a> {
         source: &'a TensorSource,
         is_transposed: bool,
     ) -> Option<Self> {
-        let (experts, rows, depth) = match source.shape[..] {
-            [inputs, outputs] if is_transposed => (None, outputs, inputs),
-            [rows, depth] => (None, rows, depth),
-            [experts, rows, depth] if tensor.id.part.is_of_expert() => (Some(experts), rows, depth),
+        let (rows, depth) = match (source.expert, &source.shape[..]) {
+            (None, &[inputs, outputs]) if is_transposed => (outputs, inputs),
+            (None, &[rows, depth]) | (Some(_), &[_, rows, depth]) => (rows, depth),
             _ => return None,
         };
-        let first = source.element_offset as usize / depth % rows;
-        let own_rows = first..first + tensor.elements() as usize / depth;
-        let stack = experts.map(|experts| [tensor.id.item, experts]);
-        Some(Self { contents, tensor, weight: &source.name, rows, depth, stack, own_rows })
+        Some(Self { contents, tensor, source, weight: &source.name, rows, depth })
     }
 
     /// `None` if it is not quantised. The scheme that the settings give it is tried first. Any other
@@ -108,7 +104,7 @@ impl<'a> StoredMatrix<'a> {
 
     fn read(&self, codes: &Stored, scheme: Scheme) -> Result<QuantizedTensor, CheckpointError> {
         let codes = self.codes(codes, scheme)?;
-        let (scales, block) = self.scales(scheme)?;
+        let (scales, block) = self.scales(scheme, codes.packing == Packing::BytesTransposed)?;
         let zero_points = self.zero_points(scheme, block)?;
         let group_indices = self.group_indices(scheme, block)?;
         let global_scale = self.global_scale(scheme)?;
@@ -120,10 +116,13 @@ impl<'a> StoredMatrix<'a> {
         let (scale, is_permuted) = (Some(scales.dtype), group_indices.is_some());
         let stored = Scheme { scale, has_zero_points, is_permuted, ..scheme };
         let format = stored.format(self.depth, DType::Float32);
+        let TensorSource { first_row, row_step, .. } = *self.source;
+        let own_rows = self.tensor.elements() as usize / self.depth;
         Ok(QuantizedTensor {
             name: module_of(self.weight).into(),
             format,
-            rows: self.own_rows.clone(),
+            rows: first_row..first_row + (own_rows - 1) * row_step + 1,
+            row_step,
             codes,
             block,
             scales,
@@ -136,6 +135,18 @@ impl<'a> StoredMatrix<'a> {
     fn codes(&self, stored: &Stored, scheme: Scheme) -> Result<Integers, CheckpointError> {
         let (rows, depth, words) = (self.rows, self.depth, |count| words(count, scheme));
         let (dtype, shape, packing) = match (scheme.container, scheme.codes) {
+            (Container::Blocks, _) => {
+                let shape = [rows, depth.div_ceil(MX_GROUP), MX_GROUP / 2];
+                let start = self.start(stored, &[Dtype::U8], shape)?;
+                return Ok(Integers {
+                    start,
+                    packing: Packing::Columns,
+                    stride: shape[1] * shape[2],
+                });
+            }
+            (_, Codes::E4m3) if self.source.is_transposed(&stored.info.shape) => {
+                (Dtype::F8_E4M3, [depth, rows], Packing::BytesTransposed)
+            }
             (_, Codes::E2m1) => (Dtype::U8, [rows, depth.div_ceil(2)], Packing::Columns),
             (_, Codes::E4m3) => (Dtype::F8_E4M3, [rows, depth], Packing::Columns),
             (Container::Bytes, _) => (Dtype::I8, [rows, depth], Packing::Signed),
@@ -155,23 +166,36 @@ impl<'a> StoredMatrix<'a> {
     }
 
     /// The scales, and the block that each covers.
-    fn scales(&self, scheme: Scheme) -> Result<(Scales, [usize; 2]), CheckpointError> {
+    fn scales(
+        &self,
+        scheme: Scheme,
+        has_transposed_bytes: bool,
+    ) -> Result<(Scales, [usize; 2]), CheckpointError> {
         let [scale, inverse, scales] = self.scale_names();
-        let is_transposed = matches!(scheme.container, Container::Gptq { .. } | Container::Awq);
+        let has_qweight = matches!(scheme.container, Container::Gptq { .. } | Container::Awq);
         let stored = match scheme.codes {
-            _ if is_transposed => self.contents.require([scales])?,
+            _ if has_qweight => self.contents.require([scales])?,
+            _ if scheme.container == Container::Blocks => {
+                self.contents.require([format!("{scale}s")])?
+            }
             Codes::E4m3 if scheme.block.is_some() => self.contents.require([inverse, scale])?,
             _ => self.contents.require([scale, inverse])?,
         };
-        let is_single = !is_transposed && self.has_shape(&stored, [1, 1]);
+        let is_single = !has_qweight && self.has_shape(&stored, [1, 1]);
         let whole = [if is_single { self.rows } else { 1 }, self.depth];
         let block = scheme.block.unwrap_or(whole);
         let [down, across] = self.blocks(block);
+        let is_transposed = has_qweight || has_transposed_bytes;
         let (shape, strides) =
             if is_transposed { ([across, down], [1, down]) } else { ([down, across], [across, 1]) };
-        let dtypes: &[_] = if scheme.codes == Codes::E2m1 { &[Dtype::F8_E4M3] } else { &FLOATS };
+        let dtypes: &[_] = match scheme.scale {
+            Some(Scale::E8m0) => &[Dtype::U8, Dtype::F8_E8M0],
+            Some(Scale::E4m3) => &[Dtype::F8_E4M3],
+            _ => &FLOATS,
+        };
         let start = self.start(&stored, dtypes, shape)?;
-        let dtype = stored.info.supported_dtype().map_or(Scale::E4m3, Scale::Float);
+        let dtype = stored.info.supported_dtype().map(Scale::Float).or(scheme.scale);
+        let dtype = dtype.expect("only a scheme that says so has scales in bytes");
         Ok((Scales { start, dtype, strides }, block))
     }
 
@@ -182,7 +206,7 @@ impl<'a> StoredMatrix<'a> {
     ) -> Result<Option<Integers>, CheckpointError> {
         let [down, across] = self.blocks(block);
         let packing = match (scheme.container, scheme.codes) {
-            (_, Codes::E4m3 | Codes::E2m1) => return Ok(None),
+            (_, Codes::E4m3 | Codes::E2m1) | (Container::Blocks, _) => return Ok(None),
             (Container::Awq, _) => Packing::Awq,
             (Container::Gptq { is_version_1 }, _) => {
                 Packing::RowsTransposed { is_one_less: is_version_1 }
@@ -251,9 +275,9 @@ impl<'a> StoredMatrix<'a> {
     }
 
     fn global_scale(&self, scheme: Scheme) -> Result<Option<Location>, CheckpointError> {
-        let suffix = match (scheme.codes, scheme.container) {
-            (Codes::E2m1, Container::Packed) => "global_scale",
-            (Codes::E2m1, _) => "scale_2",
+        let suffix = match (scheme.scale, scheme.container) {
+            (Some(Scale::E4m3), Container::Packed) => "global_scale",
+            (Some(Scale::E4m3), _) => "scale_2",
             _ => return Ok(None),
         };
         let stored = self.contents.require([format!("{}_{suffix}", self.weight)])?;
@@ -295,22 +319,22 @@ impl<'a> StoredMatrix<'a> {
         Ok(Integers { start, packing, stride: shape[1] * dtype.bitsize() / 8 })
     }
 
-    fn stored_shape(&self, shape: [usize; 2]) -> Vec<usize> {
-        self.stack.map(|[_, experts]| experts).into_iter().chain(shape).collect()
+    fn stored_shape<const AXES: usize>(&self, shape: [usize; AXES]) -> Vec<usize> {
+        self.source.expert.map(|_| self.source.shape[0]).into_iter().chain(shape).collect()
     }
 
     /// Quantisers disagree about axes of length 1.
-    fn has_shape(&self, stored: &Stored, shape: [usize; 2]) -> bool {
+    fn has_shape<const AXES: usize>(&self, stored: &Stored, shape: [usize; AXES]) -> bool {
         let is_long = |length: &&usize| **length != 1;
         stored.info.shape.iter().filter(is_long).eq(self.stored_shape(shape).iter().filter(is_long))
     }
 
     /// Checks a tensor, and finds this matrix's part of it.
-    fn start(
+    fn start<const AXES: usize>(
         &self,
         stored: &Stored,
         dtypes: &[Dtype],
-        shape: [usize; 2],
+        shape: [usize; AXES],
     ) -> Result<Start, CheckpointError> {
         let (dtype, actual) = (stored.info.dtype, &stored.info.shape);
         if !dtypes.contains(&dtype) {
@@ -321,7 +345,7 @@ impl<'a> StoredMatrix<'a> {
             let expected = self.stored_shape(shape);
             return Err(stored.mismatch(format!("has the shape {actual:?}, not {expected:?}")));
         }
-        let before = self.stack.map_or(0, |[expert, _]| expert) * shape[0] * shape[1];
+        let before = self.source.expert.unwrap_or(0) * shape.iter().product::<usize>();
         let offset = stored.info.offset + (before * dtype.bitsize() / 8) as u64;
         Ok(Start { file: stored.file, offset })
     }

@@ -14,11 +14,13 @@ mod qwen;
 mod qwen3_5;
 mod registry;
 mod tensor_names;
+mod tensor_source;
 mod vision_language;
 
 pub use common::{activation, attention_scale};
 pub use registry::{Family, FamilyCompat};
-pub use tensor_names::{PREDICTION_HEAD, TensorLocator, TensorNames, TensorSource};
+pub use tensor_names::{PREDICTION_HEAD, TensorLocator, TensorNames};
+pub use tensor_source::TensorSource;
 
 #[cfg(test)]
 mod tests;

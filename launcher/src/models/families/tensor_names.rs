@@ -1,6 +1,8 @@
-//! Each tensor's name in a checkpoint, and its offset if it is fused into a larger tensor.
+//! Each tensor's names in a checkpoint.
 
-use crynux_protocol::description::{Description, Join, Layout, Part, TensorId, TensorSpec};
+use crynux_protocol::description::{Description, Join, Part, TensorId, TensorSpec};
+
+use super::tensor_source::{TensorSource, fused};
 
 #[derive(Debug)]
 pub struct TensorNames {
@@ -17,15 +19,6 @@ pub struct TensorLocator<'a> {
     model: &'a Description,
     /// The vision tower's tensor names, indexed by `TensorId::item`.
     tower: Vec<String>,
-}
-
-/// One way in which a tensor may be stored.
-pub struct TensorSource {
-    pub name: String,
-    /// The shape of the stored tensor, which is larger if it is fused.
-    pub shape: Vec<usize>,
-    /// Where our tensor starts within the stored one.
-    pub element_offset: u64,
 }
 
 pub const LLAMA: TensorNames = TensorNames {
@@ -132,8 +125,7 @@ impl TensorLocator<'_> {
     pub fn sources(&self, tensor: &TensorSpec) -> Vec<TensorSource> {
         let Self { names, model, tower } = self;
         let TensorId { layer, part, item, .. } = tensor.id;
-        let whole =
-            |name: String| TensorSource { name, shape: tensor.shape.clone(), element_offset: 0 };
+        let whole = |name: String| TensorSource::whole(name, tensor);
         let (prefixes, sources) = match part {
             Part::Head => {
                 let prefixes = vec!["", names.prefixes[0], "language_model."];
@@ -142,24 +134,26 @@ impl TensorLocator<'_> {
             Part::Vision => (vec!["model.", ""], vec![whole(tower[item].clone())]),
             _ => {
                 let unfused = self.unfused_names(tensor.id).map(whole);
-                let sources = match (fused(model, tensor), part) {
-                    (Some(stack), Part::ExpertGate | Part::ExpertUp | Part::ExpertDown) => {
-                        unfused.chain([stack]).collect()
+                let mut sources = match fused(model, tensor) {
+                    // gpt-oss is published with no other layout.
+                    Some(stack) if stack.is_interleaved => {
+                        [stack].into_iter().chain(unfused).collect()
                     }
-                    (Some(fused), _) => vec![fused],
-                    (None, _) => unfused.collect(),
+                    Some(stack) if part.is_of_expert() => unfused.chain([stack]).collect(),
+                    Some(fused) => vec![fused],
+                    None => unfused.collect(),
                 };
+                let join = layer.and_then(|layer| model.layers[layer].experts()?.join());
+                if part.is_of_expert() && join == Some(Join::Normed) {
+                    sources = beside_mlp(&sources);
+                }
                 (names.prefixes.to_vec(), sources)
             }
         };
         let layer = layer.map_or(String::new(), |layer| format!("{}.{layer}.", names.layers));
         let under = |prefix| {
             let layer = &layer;
-            sources.iter().map(move |TensorSource { name, shape, element_offset }| TensorSource {
-                name: format!("{prefix}{layer}{name}"),
-                shape: shape.clone(),
-                element_offset: *element_offset,
-            })
+            sources.iter().map(move |it| it.renamed(format!("{prefix}{layer}{}", it.name)))
         };
         prefixes.into_iter().flat_map(under).collect()
     }
@@ -186,40 +180,13 @@ impl TensorLocator<'_> {
     }
 }
 
-/// The tensor as a range of rows in a fused one, such as `qkv_proj`.
-fn fused(model: &Description, tensor: &TensorSpec) -> Option<TensorSource> {
-    use Part::*;
-    let (part, rows, columns) = (tensor.id.part, tensor.shape[0], tensor.columns());
-    let layer = &model.layers[tensor.id.layer.filter(|_| !tensor.id.bias)?];
-    let projections = layer.mixer.projection_sizes();
-    let is_fused = model.layout == Layout::Joined;
-    let (name, parts, sizes): (_, &[_], &[_]) = match part {
-        Query | Key | Value if is_fused => {
-            ("self_attn.qkv_proj.weight", &[Query, Key, Value], &projections)
-        }
-        Gate | Up if is_fused => ("mlp.gate_up_proj.weight", &[Gate, Up], &[rows, rows]),
-        LinearQuery | LinearKey | LinearValue => {
-            ("linear_attn.in_proj_qkv.weight", &[LinearQuery, LinearKey, LinearValue], &projections)
-        }
-        QueryConv | KeyConv | ValueConv => {
-            ("linear_attn.conv1d.weight", &[QueryConv, KeyConv, ValueConv], &projections)
-        }
-        ExpertGate | ExpertUp => {
-            ("mlp.experts.gate_up_proj", &[ExpertGate, ExpertUp], &[rows, rows])
-        }
-        ExpertDown => ("mlp.experts.down_proj", &[ExpertDown], &[rows]),
-        _ => return None,
+/// Gemma's experts are no part of its MLP. Some quantisers put them in a module of their own.
+fn beside_mlp(sources: &[TensorSource]) -> Vec<TensorSource> {
+    let moved = |module: &'static str| {
+        let rename = move |it: &TensorSource| {
+            Some(it.renamed(format!("{module}{}", it.name.strip_prefix("mlp.")?)))
+        };
+        sources.iter().filter_map(rename)
     };
-    // Gemma's experts lie beside its MLP.
-    let is_beside = part.is_of_expert() && layer.experts()?.join() == Some(Join::Normed);
-    let name = if is_beside { name.trim_start_matches("mlp.") } else { name };
-    let total: usize = sizes.iter().sum();
-    let before: usize = sizes[..parts.iter().position(|&other| other == part)?].iter().sum();
-    let shape = match part {
-        QueryConv | KeyConv | ValueConv => vec![total, 1, columns],
-        ExpertGate | ExpertUp | ExpertDown => vec![layer.experts()?.count, total, columns],
-        _ => vec![total, columns],
-    };
-    let element_offset = (tensor.id.item * total + before) as u64 * columns as u64;
-    Some(TensorSource { name: name.into(), shape, element_offset })
+    moved("").chain(moved("moe.")).collect()
 }

@@ -3,7 +3,7 @@
 use crynux_protocol::description::{Codes, Scale};
 
 use super::rules::{Class, Rules, Target};
-use super::{ADVICE, Container, Scheme, entries, forbid_if_set, names, scheme};
+use super::{ADVICE, Container, MX_GROUP, Scheme, entries, forbid_if_set, names, scheme};
 use crate::models::fields::{Fields, Unsupported};
 
 pub fn read(settings: Fields) -> Result<Rules, Unsupported> {
@@ -49,7 +49,7 @@ fn scheme(settings: Fields, group: Fields) -> Result<Option<Scheme>, Unsupported
     let container = match formatted.text("format", Some("dense"))? {
         "dense" | "fakequant" => return Ok(None),
         "int-quantized" | "float-quantized" | "naive-quantized" => Container::Bytes,
-        "pack-quantized" | "nvfp4-pack-quantized" => Container::Packed,
+        "pack-quantized" | "nvfp4-pack-quantized" | "mxfp4-pack-quantized" => Container::Packed,
         _ => return Err(formatted.unsupported("format", ADVICE)),
     };
     let block = match weights.optional_text("strategy")? {
@@ -67,7 +67,14 @@ fn scheme(settings: Fields, group: Fields) -> Result<Option<Scheme>, Unsupported
         ("float", 4) if container == Container::Packed && block == Some([1, 16]) => {
             return Ok(Some(Scheme::nvfp4(container)));
         }
-        _ => return Err(weights.unsupported("type", format!("it is not FP8 or NVFP4; {ADVICE}"))),
+        ("float", 4) if container == Container::Packed && block == Some([1, MX_GROUP]) => {
+            return Ok(Some(Scheme::mxfp4(container)));
+        }
+        _ => {
+            return Err(
+                weights.unsupported("type", format!("it is not FP8, MXFP4 or NVFP4; {ADVICE}"))
+            );
+        }
     };
     let dtype = weights.optional_text("scale_dtype")?;
     let scale = dtype.and_then(|name| name.trim_start_matches("torch.").parse().ok());

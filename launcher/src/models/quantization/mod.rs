@@ -7,6 +7,7 @@ mod compressed_tensors;
 mod fp8;
 mod gptq;
 mod modelopt;
+mod mxfp4;
 mod rules;
 mod scheme;
 #[cfg(test)]
@@ -19,15 +20,15 @@ use crynux_protocol::description::{DType, Description, Part, TensorId, TensorSpe
 use serde_json::{Map, Value};
 
 use self::rules::{Class, Rules};
-pub use self::scheme::{Container, Scheme};
+pub use self::scheme::{Container, MX_GROUP, Scheme};
 use super::checkpoint::header::TensorInfo;
 use super::checkpoint::{FileProblem, read_json};
 use super::config::{CONFIG_LIMIT, ConfigError};
 use super::families::TensorNames;
 use super::fields::{Fields, Unsupported};
 
-pub(super) const ADVICE: &str = "use the model's FP8, NVFP4, AWQ, GPTQ, compressed-tensors or GGUF \
-                                 release, or its 16-bit one with `--quantize`";
+pub(super) const ADVICE: &str = "use the model's FP8, MXFP4, NVFP4, AWQ, GPTQ, compressed-tensors \
+                                 or GGUF release, or its 16-bit one with `--quantize`";
 
 const KEY: &str = "quantization_config";
 const MODELOPT_FILE: &str = "hf_quant_config.json";
@@ -115,7 +116,7 @@ impl Quantization {
         let format_of = |tensor: &TensorSpec| {
             let mut sources = locator.sources(tensor);
             // A pattern for `up_proj` would also match the `gate_up_proj` of stacked experts.
-            sources.retain(|source| source.shape.len() == 2);
+            sources.retain(|source| source.expert.is_none());
             let names = Vec::from_iter(sources.iter().map(|source| source.name.as_str()));
             Some(self.scheme_of(tensor.id.part, &names)?.format(unpacked.depth_of(tensor), dtype))
         };
@@ -166,6 +167,7 @@ fn by_method(settings: Fields) -> Result<Rules, Unsupported> {
         Some("fp8") => fp8::read(settings),
         Some("fbgemm_fp8") => fp8::read_fbgemm(settings),
         Some("compressed-tensors" | "sparseml") => compressed_tensors::read(settings),
+        Some("mxfp4") => mxfp4::read(settings),
         Some("gptq") => gptq::read_gptq(settings),
         Some("awq") => gptq::read_awq(settings),
         Some("auto-round" | "auto_round" | "intel/auto-round") => gptq::read_auto_round(settings),

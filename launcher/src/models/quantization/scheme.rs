@@ -5,6 +5,8 @@ use crynux_protocol::description::{Codes, DType, Format, Offset, RowFactor, Scal
 use super::ADVICE;
 use crate::models::fields::{Fields, MAX_INTERMEDIATE, Unsupported};
 
+/// How many weights share a scale in MXFP4.
+pub const MX_GROUP: usize = 32;
 const NARROWEST_GROUP: usize = 16;
 const WIDEST_GROUP: usize = 128;
 
@@ -28,6 +30,8 @@ pub enum Container {
     Bytes,
     /// compressed-tensors' `weight_packed` and `weight_scale`.
     Packed,
+    /// gpt-oss's `_blocks`, with an axis for the groups, and `_scales`.
+    Blocks,
     /// `qweight`, `qzeros`, `scales` and `g_idx`.
     Gptq { is_version_1: bool },
     /// `qweight`, `qzeros` and `scales`.
@@ -49,10 +53,14 @@ impl Scheme {
         Self { scale: Some(Scale::E4m3), ..Self::new(container, Codes::E2m1, Some([1, 16])) }
     }
 
+    pub(super) fn mxfp4(container: Container) -> Self {
+        Self { scale: Some(Scale::E8m0), ..Self::new(container, Codes::E2m1, Some([1, MX_GROUP])) }
+    }
+
     /// The format of a matrix with `depth` inputs, in a model of `dtype`.
     pub fn format(&self, depth: usize, dtype: DType) -> Format {
         let scale = self.scale.unwrap_or(Scale::Float(dtype));
-        if self.codes == Codes::E2m1 {
+        if scale == Scale::E4m3 {
             let row_factor = Some(match self.container {
                 Container::Packed => RowFactor::Divides,
                 _ => RowFactor::Multiplies,

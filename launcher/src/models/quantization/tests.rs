@@ -86,6 +86,13 @@ fn each_method_predicts_its_format() {
             ),
             nvfp4(RowFactor::Divides),
         ),
+        (
+            compressed(
+                "mxfp4-pack-quantized",
+                json!({"type": "float", "num_bits": 4, "group_size": 32}),
+            ),
+            Format::MXFP4,
+        ),
     ] {
         let model = load(settings.clone(), &[]).unwrap();
         assert_eq!(format(&model, 11, Query), Some(expected), "{settings}");
@@ -155,7 +162,7 @@ fn what_does_not_run_is_refused_by_name_with_advice() {
     let int8 = || compressed("int-quantized", json!({}));
     for (settings, named) in [
         (json!({"quant_method": "bitsandbytes", "load_in_4bit": true}), "bitsandbytes"),
-        (json!({"quant_method": "mxfp4"}), "mxfp4"),
+        (json!({"quant_method": "mxfp8"}), "mxfp8"),
         (json!({"group_size": 64, "bits": 4}), "MLX"),
         (json!({"quant_method": "awq", "version": "gemv"}), "gemv"),
         (json!({"quant_method": "gptq", "checkpoint_format": "marlin"}), "marlin"),
@@ -168,7 +175,7 @@ fn what_does_not_run_is_refused_by_name_with_advice() {
         (json!({"quant_method": "fp8", "fmt": "e5m2"}), "e5m2"),
         (json!({"quant_method": "modelopt", "quant_algo": "NVFP4_AWQ"}), "NVFP4_AWQ"),
         (compressed("marlin-24", json!({})), "marlin-24"),
-        (compressed("mxfp4-pack-quantized", json!({})), "mxfp4"),
+        (compressed("mxfp8-quantized", json!({})), "mxfp8"),
         (with(int8(), "transform_config", json!({"config_groups": {}})), "transform_config"),
         (with(int8(), "sparsity_config", json!({"format": "sparse-24-bitmask"})), "sparse-24"),
     ] {

@@ -5,6 +5,7 @@ use std::ops::Range;
 use crynux_protocol::weights::quantized::{Integers, Packing};
 
 use crate::row::Row;
+use crate::strided::transposed;
 
 type Word = [u8; 4];
 const WORD_BITS: usize = 32;
@@ -29,7 +30,7 @@ impl<'a> IntegerMatrix<'a> {
             |line: usize, index: usize| u32::from_le_bytes(self.line(line).as_chunks().0[index]);
         match self.packing {
             Packing::Signed => self.line(row)[column].wrapping_add(self.middle()),
-            Packing::Columns | Packing::ColumnsTransposed => {
+            Packing::Columns | Packing::ColumnsTransposed | Packing::BytesTransposed => {
                 unreachable!("only codes are packed like this")
             }
             Packing::Rows => self.extract(row, WORD_BITS, |index| word(index, column)),
@@ -64,6 +65,12 @@ impl<'a> IntegerMatrix<'a> {
                     self.transposed(first_row..end, lines).chunks(lines).zip(numbered)
                 {
                     self.unpack(words.as_flattened(), codes);
+                }
+            }
+            Packing::BytesTransposed => {
+                let all = transposed::<1>(self.bytes, self.stride, first_row..end, 1, depth);
+                for (bytes, (_, codes)) in all.chunks(depth).zip(numbered) {
+                    codes.copy_from_slice(bytes.as_flattened());
                 }
             }
             Packing::Awq => {
@@ -121,20 +128,8 @@ impl<'a> IntegerMatrix<'a> {
         (unit(index) >> shift | high) as u8 & self.mask()
     }
 
-    /// Some `words` of every line, as `[words, lines]`. Lines lie pages apart, so each is visited
-    /// once for all of them.
     fn transposed(&self, words: Range<usize>, lines: usize) -> Vec<Word> {
-        // Without this batching, the words of one line would evict one another from the cache.
-        const BATCH: usize = 16;
-        let mut all = vec![Word::default(); words.len() * lines];
-        for first in (0..lines).step_by(BATCH) {
-            let line = |index: usize| self.line((first + index).min(lines - 1)).as_chunks().0;
-            let batch: [&[Word]; BATCH] = std::array::from_fn(line);
-            for (word, own) in words.clone().zip(all.chunks_mut(lines)) {
-                own[first..].iter_mut().zip(batch).for_each(|(own, line)| *own = line[word]);
-            }
-        }
-        all
+        transposed(self.bytes, self.stride, words, 1, lines)
     }
 
     fn unpack(&self, bytes: &[u8], codes: &mut [u8]) {

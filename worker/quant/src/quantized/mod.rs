@@ -110,9 +110,13 @@ impl QuantizedRows for Matrix<'_> {
     }
 
     fn read_many(&self, first_row: usize, rows: &mut [Row]) {
-        let (first_row, mut unsorted) = (self.tensor.rows.start + first_row, Vec::new());
-        self.codes.read_codes(first_row, rows);
-        for (number, row) in (first_row..).zip(rows) {
+        let (step, mut unsorted) = (self.tensor.row_step, Vec::new());
+        let numbers = (self.tensor.rows.start + first_row * step..).step_by(step);
+        let neighbours = if step == 1 { rows.len() } else { 1 };
+        for (first, rows) in numbers.clone().zip(rows.chunks_mut(neighbours)) {
+            self.codes.read_codes(first, rows);
+        }
+        for (number, row) in numbers.zip(rows) {
             if let Some(order) = &self.order {
                 unsorted.clone_from(&row.codes);
                 let codes = row.codes.iter_mut().zip(order);

@@ -31,6 +31,7 @@ impl ScaleMatrix<'_> {
             Scale::Float(DType::Float32) => none_has_all::<4>(bytes, 0x7f80_0000),
             Scale::Float(DType::Float16) => none_has_all::<2>(bytes, 0x7c00),
             Scale::Float(DType::BFloat16) => none_has_all::<2>(bytes, 0x7f80),
+            Scale::E8m0 => none_has_all::<1>(bytes, 0xff),
             _ => none_has_all::<1>(bytes, 0x7f),
         }
     }

@@ -9,6 +9,7 @@ use super::super::Kernel;
 use super::super::inputs::{RUN_GROUPS, Run};
 use super::codes::e4m3_as_f16;
 use super::vectors::{HALVES, load, load_8, load_16};
+use crate::minifloat::E8M0_SMALLEST;
 
 type Floats = [__m256; HALVES];
 
@@ -60,6 +61,7 @@ impl Scales {
                 Scale::Float(DType::BFloat16) => {
                     run.fill(all, |it, index| bfloat16(&it[at..], index))
                 }
+                Scale::E8m0 => run.fill(all, |it, index| e8m0(&it[at..], index)),
                 Scale::E4m3 => run.fill(all, |it, index| e4m3(&it[at..], index)),
                 Scale::Nested => {
                     run.fill(all, |it, index| nested(signed(&it[at..], index), it, which))
@@ -154,6 +156,15 @@ fn float16(all: &[u8], group: usize) -> Floats {
 fn bfloat16(all: &[u8], group: usize) -> Floats {
     let widen = |bytes| _mm256_slli_epi32::<16>(_mm256_cvtepu16_epi32(load_16(bytes)));
     let [a, b] = halves(all, group);
+    [_mm256_castsi256_ps(widen(a)), _mm256_castsi256_ps(widen(b))]
+}
+
+#[inline]
+#[target_feature(enable = "avx2,fma,f16c")]
+fn e8m0(all: &[u8], group: usize) -> Floats {
+    let smallest = _mm256_set1_epi32(E8M0_SMALLEST as i32);
+    let widen = |codes| _mm256_max_epi32(_mm256_slli_epi32::<23>(codes), smallest);
+    let [a, b] = unsigned(all, group);
     [_mm256_castsi256_ps(widen(a)), _mm256_castsi256_ps(widen(b))]
 }
 

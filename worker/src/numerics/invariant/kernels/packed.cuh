@@ -4,7 +4,7 @@
 #include "tensor_core.cuh"
 
 enum Codes { INTEGER, E4M3, E2M1, IQ4 };
-enum Scale { NO_SCALE, SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E4M3, NESTED, NESTED_NIBBLE };
+enum Scale { NO_SCALE, SCALE_F32, SCALE_F16, SCALE_BF16, SCALE_E8M0, SCALE_E4M3, NESTED, NESTED_NIBBLE };
 enum Offset { NO_OFFSET, ZERO_POINT, MINIMUM };
 enum RowFactor { NO_FACTOR, MULTIPLIES, DIVIDES };
 
@@ -189,6 +189,11 @@ private:
             return {__uint_as_float(both << 16), __uint_as_float(both & 0xffff0000u)};
         }
         const u32 both = of_rows<unsigned short>(SCALE == NESTED_NIBBLE ? SCALES_AT : array, group);
+        if (SCALE == SCALE_E8M0) {
+            // An exponent of 0 is 2^-127, which is subnormal.
+            auto power = [](u32 exponent) { return __uint_as_float(max(exponent << 23, 1u << 22)); };
+            return {power(both & 0xff), power(both >> 8)};
+        }
         if (SCALE == SCALE_E4M3) return widen_pair(widen_minifloats<8, 3>(__byte_perm(both, 0, 0x4140), 0));
         const u32 multipliers = of_rows<u32>(MULTIPLIERS_AT, which);
         const u32 unsigned_bytes = SCALE == NESTED ? both ^ 0x8080 : both >> 4 * which & 0x0f0f;

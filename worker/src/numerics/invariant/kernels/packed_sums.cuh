@@ -13,7 +13,7 @@ constexpr int GROUPS = BLOCK_COLUMNS / GROUP;
 typedef Value InputRow[BLOCK_COLUMNS + (GROUP == 16 ? 16 : 32)];
 typedef unsigned char Block[BLOCK_BYTES];
 
-// Scales in bytes take several instructions each. The four lanes of a row then divide that work,
+// FP8 and nested scales take several instructions each. The four lanes of a row then divide that work,
 // and exchange the results here. `[group][g]` has two rows' scales, and then any minimums.
 constexpr bool SHARES_GROUPS = SCALE >= SCALE_E4M3 && GROUPS >= 4;
 typedef Floats<OFFSET == MINIMUM ? 4 : 2> GroupPair;

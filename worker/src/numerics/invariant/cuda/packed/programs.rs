@@ -75,6 +75,7 @@ pub fn with_format(build: Build, layout: Tiles, architecture: u32) -> Build {
         Some(Scale::Float(DType::Float32)) => "SCALE_F32",
         Some(Scale::Float(DType::Float16)) => "SCALE_F16",
         Some(Scale::Float(DType::BFloat16)) => "SCALE_BF16",
+        Some(Scale::E8m0) => "SCALE_E8M0",
         Some(Scale::E4m3) => "SCALE_E4M3",
         Some(Scale::Nested) => "NESTED",
         Some(Scale::NestedNibble) => "NESTED_NIBBLE",

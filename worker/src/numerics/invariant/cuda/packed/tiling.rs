@@ -143,8 +143,9 @@ impl PackedTiling {
         let input_row = 2 * (block.columns + group.clamp(16, 32));
         let ring = self.stages * (tiles * block.bytes + tokens * input_row);
 
-        let has_byte_scales = format.groups.is_some_and(|it| !matches!(it.scale, Scale::Float(_)));
-        let groups = Some(block.columns / group).filter(|&count| has_byte_scales && count >= 4);
+        let shares =
+            format.groups.is_some_and(|it| it.scale == Scale::E4m3 || it.scale.is_nested());
+        let groups = Some(block.columns / group).filter(|&count| shares && count >= 4);
         let numbers = if format.offset() == Offset::Minimum { 2 } else { 1 };
         let scales = groups.unwrap_or(1) * TILE_ROWS * numbers * size_of::<f32>();
         let sums = |padding| tokens * (tiles * TILE_ROWS + padding) * size_of::<f32>();
