@@ -32,6 +32,11 @@ impl Tiny {
         Self::made_by("modern")
     }
 
+    /// gpt-oss, Gemma 4, Qwen3-Next, Qwen3-VL-MoE, GLM-4.5 and Mistral 3, under transformers 5.19.
+    pub fn recent() -> &'static Self {
+        Self::made_by("recent")
+    }
+
     /// Python's `reference.<maker>` makes them once, and they stay until their sources change.
     pub fn made_by(maker: &'static str) -> &'static Self {
         type Slot = OnceLock<Result<Tiny, String>>;

@@ -79,9 +79,9 @@ impl ModelConfig {
     pub fn from_json(json: &Map<String, Value>) -> Result<Self, Unsupported> {
         let config = Fields(json);
         let family = Family::of(config)?;
-        reject_unsupported_options(config)?;
+        reject_unsupported_options(config, family.compat)?;
         let text = config.optional_object("text_config")?;
-        text.map_or(Ok(()), reject_unsupported_options)?;
+        text.map_or(Ok(()), |text| reject_unsupported_options(text, family.compat))?;
         let names_remote_code =
             |map: &Value| REMOTE_CODE_CLASSES.iter().any(|class| map.get(class).is_some());
         let has_remote_code = config.get("auto_map").is_some_and(names_remote_code);
@@ -194,15 +194,17 @@ impl ModelConfig {
 }
 
 /// Rejects the options, common to all families, that change what transformers computes.
-fn reject_unsupported_options(config: Fields) -> Result<(), Unsupported> {
-    config.forbid(&["per_layer_config"], "all layers must have one shape")?;
+fn reject_unsupported_options(config: Fields, compat: FamilyCompat) -> Result<(), Unsupported> {
+    if !compat.has_per_layer_config {
+        config.forbid(&["per_layer_config"], "all layers must have one shape")?;
+    }
     if config.get("add_cross_attention") == Some(&Value::Bool(true)) {
         return Err(config.unsupported("add_cross_attention", "the decoder has no cross attention"));
     }
     if !config.flag("is_causal", true)? {
         return Err(config.unsupported("is_causal", "attention is always causal"));
     }
-    config.require_sdpa()
+    config.require_attention(compat.attention)
 }
 
 fn dtype(config: Fields) -> Result<Option<DType>, Unsupported> {

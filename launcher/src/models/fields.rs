@@ -145,11 +145,11 @@ impl<'a> Fields<'a> {
         self.get(key).map(read).transpose()
     }
 
-    /// Fails if the configuration asks for an attention implementation other than sdpa.
-    pub fn require_sdpa(self) -> Result<(), Unsupported> {
+    /// Fails if the configuration asks for another attention implementation.
+    pub fn require_attention(self, implementation: &str) -> Result<(), Unsupported> {
         for key in ["attn_implementation", "_attn_implementation"] {
-            if self.optional_text(key)?.is_some_and(|name| name != "sdpa") {
-                return Err(self.unsupported(key, "attention is always sdpa"));
+            if self.optional_text(key)?.is_some_and(|name| name != implementation) {
+                return Err(self.unsupported(key, format!("attention is always {implementation}")));
             }
         }
         Ok(())

@@ -4,7 +4,7 @@
 use std::iter::repeat_n;
 use std::sync::LazyLock;
 
-use crynux_protocol::description::{Description, Rope, RopeScaling};
+use crynux_protocol::description::{Description, QueryScaling, Rope, RopeScaling};
 use serde_json::{Map, Value};
 
 use super::fields::{Fields, MAX_POSITIONS, Unsupported};
@@ -20,6 +20,13 @@ fn parameters(config: Fields<'_>) -> Result<Fields<'_>, Unsupported> {
     })
 }
 
+/// For families whose RoPE parameters have a default, which a null gets too.
+pub fn set_default(config: &mut Map<String, Value>, parameters: Value) {
+    if Fields(config).get("rope_parameters").is_none() {
+        config.insert("rope_parameters".into(), parameters);
+    }
+}
+
 pub fn read(config: Fields, max_positions: usize, head_dim: usize) -> Result<Rope, Unsupported> {
     let rope = parameters(config)?;
     rope.forbid(
@@ -28,7 +35,15 @@ pub fn read(config: Fields, max_positions: usize, head_dim: usize) -> Result<Rop
     )?;
     let key = "partial_rotary_factor";
     let source = if rope.has(key) { rope } else { config };
-    let dimensions = (head_dim as f64 * source.optional_positive(key)?.unwrap_or(1.0)) as usize;
+    let share = source.optional_positive(key)?.unwrap_or(1.0);
+    let type_key = if rope.has("rope_type") { "rope_type" } else { "type" };
+    let kind = rope.text(type_key, Some("default"))?;
+    // Proportional RoPE spans the head, and only its first pairs turn.
+    let dimensions = if kind == "proportional" && share <= 1.0 {
+        head_dim
+    } else {
+        (head_dim as f64 * share) as usize
+    };
     if !(2..=head_dim).contains(&dimensions) || !dimensions.is_multiple_of(2) {
         return Err(
             source.unsupported(key, "the rotary dimension must be even, and at most the head size")
@@ -37,16 +52,15 @@ pub fn read(config: Fields, max_positions: usize, head_dim: usize) -> Result<Rop
 
     let theta_source = if rope.has("rope_theta") { rope } else { config };
     let theta = theta_source.positive("rope_theta", Some(DEFAULT_THETA))?;
-    let original_positions = || {
-        // For this key the top level takes precedence.
-        let key = "original_max_position_embeddings";
-        if config.has(key) { config } else { rope }.size(key, max_positions, MAX_POSITIONS)
-    };
-    let type_key = if rope.has("rope_type") { "rope_type" } else { "type" };
-    let scaling = match rope.text(type_key, Some("default"))? {
+    let original_positions = || original_positions(config, max_positions);
+    let scaling = match kind {
         "default" => RopeScaling::None,
         "mrope" if rope.has("mrope_section") => RopeScaling::None,
         "linear" => RopeScaling::Linear { factor: rope.positive("factor", None)? },
+        "proportional" => RopeScaling::Proportional {
+            factor: rope.positive("factor", Some(1.0))?,
+            pairs: (share * head_dim as f64 / 2.0) as usize,
+        },
         "llama3" => RopeScaling::Llama3 {
             factor: rope.positive("factor", None)?,
             low_freq_factor: rope.positive("low_freq_factor", None)?,
@@ -56,11 +70,28 @@ pub fn read(config: Fields, max_positions: usize, head_dim: usize) -> Result<Rop
         "yarn" => yarn(rope, max_positions, original_positions()?)?,
         "longrope" => longrope(rope, max_positions, original_positions()?, dimensions / 2)?,
         _ => {
-            let why = "the rope types are default, linear, llama3, yarn, longrope";
+            let why = "the rope types are default, linear, proportional, llama3, yarn, longrope";
             return Err(rope.unsupported(type_key, why));
         }
     };
     Ok(Rope { theta, scaling, dimensions, axes: Vec::new() })
+}
+
+fn original_positions(config: Fields, default: usize) -> Result<usize, Unsupported> {
+    // For this key the top level takes precedence.
+    let key = "original_max_position_embeddings";
+    if config.has(key) { config } else { parameters(config)? }.size(key, default, MAX_POSITIONS)
+}
+
+/// Llama 4's scaling of the queries, whose settings lie among RoPE's.
+pub fn query_scaling(config: Fields) -> Result<Option<QueryScaling>, Unsupported> {
+    let (rope, key) = (parameters(config)?, "llama_4_scaling_beta");
+    if rope.get(key).and_then(Value::as_f64) == Some(0.0) {
+        return Ok(None);
+    }
+    let max_positions = config.size("max_position_embeddings", 0, MAX_POSITIONS)?;
+    let period = original_positions(config, max_positions)?;
+    Ok(Some(QueryScaling { beta: rope.positive(key, None)?, period }))
 }
 
 /// Qwen2.5-VL's M-RoPE: the frequencies form three contiguous sections, for time, height and width.

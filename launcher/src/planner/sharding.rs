@@ -33,6 +33,7 @@ pub fn shard_drafter(drafter: &Description, world_size: usize) -> Vec<RankPlan> 
 
 fn reference_shard(model: &Description, transformers: Transformers, block: Block) -> RankPlan {
     let unless_gathered = if model.layout == Layout::Joined { Block::WHOLE } else { block };
+    let of_experts = if model.experts_in_tp_plan { block } else { Block::WHOLE };
     let splits_head =
         model.head_in_tp_plan && (!model.tied_head || transformers.splits_embedding(model));
     let of_layer = |layer: &Layer| {
@@ -43,7 +44,7 @@ fn reference_shard(model: &Description, transformers: Transformers, block: Block
             heads: of_mixer.of(whole.heads.end),
             kv_heads: of_mixer.of(whole.kv_heads.end),
             intermediate: unless_gathered.of(whole.intermediate.end),
-            expert_intermediate: block.of(whole.expert_intermediate.end),
+            expert_intermediate: of_experts.of(whole.expert_intermediate.end),
         }
     };
     RankPlan {

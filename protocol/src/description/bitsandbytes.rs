@@ -98,7 +98,7 @@ impl fmt::Display for Bitsandbytes {
 
 impl Part {
     /// Whether transformers makes this part of a layer a linear module, and so quantises it.
-    /// Routers and experts are plain parameters there.
+    /// Experts and most routers are plain parameters there.
     fn is_linear_module(self) -> bool {
         self.is_projection() || self == Self::SharedGate
     }
@@ -109,6 +109,10 @@ impl Description {
     pub fn bitsandbytes_of(&self, TensorSpec { id, shape }: &TensorSpec) -> Option<Bitsandbytes> {
         self.bitsandbytes.filter(|_| match (&self.vision, id.part) {
             (Some(vision), Part::Vision) => shape.len() == 2 && id.item >= vision.input_tensors(),
+            (_, Part::Router) => {
+                let experts = id.layer.and_then(|layer| self.layers[layer].experts());
+                experts.is_some_and(|it| it.router.is_linear_module()) && !id.bias
+            }
             (_, part) => part.is_linear_module() && !id.bias,
         })
     }

@@ -128,6 +128,11 @@ impl Router {
         has_expert_scales: false,
         has_wide_weights: false,
     };
+
+    /// Whether transformers makes its matrix a linear module, as it does for Gemma 4 alone.
+    pub fn is_linear_module(&self) -> bool {
+        self.has_own_norm
+    }
 }
 
 impl Experts {

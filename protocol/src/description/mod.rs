@@ -32,6 +32,8 @@ pub struct Description {
     pub max_positions: usize,
     pub layers: Vec<Layer>,
     pub norm: Norm,
+    /// Whether transformers loads the norms' scales as float32 where the model is float16.
+    pub keeps_norms_from_float16: bool,
     /// The factor on token embeddings. It is rounded to the model's dtype first.
     pub embedding_scale: Option<f64>,
     /// Whether a table of `max_positions` rows is added to the embeddings.
@@ -56,10 +58,16 @@ pub struct Description {
     pub has_tp_plan: bool,
     /// Whether that plan names the head. Most vision-language models' do not, and keep it whole.
     pub head_in_tp_plan: bool,
+    /// Whether that plan splits the experts. Otherwise every rank holds them whole.
+    pub experts_in_tp_plan: bool,
     /// Whether the language model's own configuration says that the head is tied. That of a vision
     /// model around it may disagree, and decides `tied_head`. Only the launcher reads this.
     #[serde(skip)]
     pub declares_tied_head: bool,
+    /// Whether its configuration has settings that transformers 5.14 ignores. Only the launcher
+    /// reads this.
+    #[serde(skip)]
+    pub needs_transformers_5_19: bool,
 }
 
 /// A mixer and a feed-forward, each of which takes a norm of the residual stream and adds to it.

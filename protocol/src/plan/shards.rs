@@ -65,6 +65,7 @@ impl RankPlan {
         };
         match (own.or_else(|| self.outputs(model, numerics, tensor.id)), part) {
             (Some(own), _) => *outputs = own,
+            (None, Part::ExpertDown) if !model.experts_in_tp_plan => {}
             // These are row-parallel, and each rank adds the whole bias after the all-reduce.
             (None, Part::AttentionOutput | Part::Down | Part::ExpertDown) if !bias => {
                 *inputs = self.block.of(inputs.len());

@@ -74,6 +74,18 @@ fn a_device_map_of_any_modern_family_equals_one_rank() {
     }
 }
 
+#[test]
+fn recent_families_equal_transformers_on_one_rank_and_as_a_device_map() {
+    for ranks in [1, 2] {
+        assert_outcomes(Tiny::recent().all_cases(Mode::DeviceMap), ranks, Mode::DeviceMap);
+    }
+}
+
+#[test]
+fn recent_families_equal_transformers_under_its_tensor_parallel_plan() {
+    assert_outcomes(Tiny::recent().all_cases(Mode::TensorParallel), 2, Mode::TensorParallel);
+}
+
 /// Only the models in which it differs from 5.14.1. `gpu-check` compares every family.
 #[test]
 fn tasks_for_stock_3_8_get_the_bits_of_transformers_5_19() {

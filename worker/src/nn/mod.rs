@@ -8,6 +8,8 @@ mod tensors;
 
 pub use image_features::ImageFeatures;
 pub use linear::{Linear, Quantizer};
-pub use ops::{WeightAndBias, activate, gate_halves, mean_square, normalize, project};
+pub use ops::{
+    WeightAndBias, activate, gate, gate_halves, mean_square, normalize, project, unit_rms,
+};
 pub use rope::RopeFrequencies;
 pub use tensors::{copy_of, stack};

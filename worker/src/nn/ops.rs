@@ -33,15 +33,17 @@ pub fn normalize(input: &Tensor, norm: Norm, scale: &WeightAndBias) -> Result<Te
             true,
         )?);
     }
-    let wide = input.f_to_kind(Kind::Float)?;
-    let unit = wide.f_mul(&mean_square(&wide)?.f_add_scalar(norm.epsilon)?.f_rsqrt()?)?;
+    let unit = unit_rms(input, norm.epsilon)?;
     Ok(match norm.kind {
-        NormKind::RmsFromOne => unit.f_mul(weight)?.f_to_kind(input.kind())?,
-        NormKind::RmsWide => {
-            unit.f_mul(&weight.f_to_kind(Kind::Float)?)?.f_to_kind(input.kind())?
-        }
+        NormKind::RmsWide | NormKind::RmsFromOne => unit.f_mul(weight)?.f_to_kind(input.kind())?,
         _ => weight.f_mul(&unit.f_to_kind(input.kind())?)?,
     })
+}
+
+/// An RMS norm with no scale, in float32.
+pub fn unit_rms(input: &Tensor, epsilon: f64) -> Result<Tensor> {
+    let wide = input.f_to_kind(Kind::Float)?;
+    Ok(wide.f_mul(&mean_square(&wide)?.f_add_scalar(epsilon)?.f_rsqrt()?)?)
 }
 
 pub fn mean_square(wide: &Tensor) -> Result<Tensor> {

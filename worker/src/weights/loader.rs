@@ -114,6 +114,10 @@ impl<'a> Loader<'a> {
         self.loaded_bytes
     }
 
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
     pub fn has(&self, id: TensorId) -> bool {
         self.shards.contains_key(&id)
     }
@@ -125,9 +129,13 @@ impl<'a> Loader<'a> {
 
     /// `None` if the model or this rank has no such tensor.
     pub fn take(&mut self, id: TensorId) -> Result<Option<Tensor>> {
+        self.take_as(id, id.part.dtype(self.dtype))
+    }
+
+    /// [`Self::take`] in another dtype than the plan's, with no rounding to that on the way.
+    pub fn take_as(&mut self, id: TensorId, dtype: DType) -> Result<Option<Tensor>> {
         let Some(shard) = self.hand_out(id) else { return Ok(None) };
-        let matrix =
-            self.empty(id.part.dtype(self.dtype), shard.rows.len(), shard.columns.len())?;
+        let matrix = self.empty(dtype, shard.rows.len(), shard.columns.len())?;
         self.fill(&shard, matrix.shallow_clone())?;
         let shape: Vec<_> = shard.tensor.shape.iter().map(|&size| size as i64).collect();
         Ok(Some(match shape.len() {

@@ -70,8 +70,11 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         bitsandbytes: None,
         tied_head: config.flag("tie_word_embeddings", true)?,
         is_prediction_head: false,
+        keeps_norms_from_float16: false,
+        needs_transformers_5_19: false,
         has_tp_plan: false,
         head_in_tp_plan: false,
+        experts_in_tp_plan: false,
         declares_tied_head: false,
     };
     require_divisible_heads(&model)?;

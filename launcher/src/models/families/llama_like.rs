@@ -1,7 +1,7 @@
 //! The decoder that most families share: RMSNorm, RoPE and a gated MLP.
 
 use crynux_protocol::description::{
-    Attention, Description, FeedForward, Layer, Layout, Mixer, Mlp, Norm, NormKind,
+    Attention, Description, FeedForward, Layer, Layout, Mixer, Mlp, Norm, NormKind, Rope,
 };
 
 use super::common::{activation, attention_scale};
@@ -16,10 +16,7 @@ use crate::models::rope;
 /// defaults.
 pub fn describe(config: Fields, options: Attention) -> Result<Description, Unsupported> {
     let model = describe_partial_rotary(config, options)?;
-    if model.attentions().any(|attention| model.ropes[0].dimensions < attention.head_dim) {
-        let why = "this model type applies RoPE to the whole head";
-        return Err(Unsupported::new("a `partial_rotary_factor` below 1", why));
-    }
+    model.attentions().try_for_each(|it| require_whole_rotary(&model.ropes[0], it.head_dim))?;
     Ok(model)
 }
 
@@ -30,19 +27,12 @@ pub fn describe_partial_rotary(
     let hidden = config.size("hidden_size", 4096, MAX_HIDDEN)?;
     let heads = config.size("num_attention_heads", 32, MAX_HEADS)?;
     let kv_heads = config.nullable_size("num_key_value_heads", heads, MAX_HEADS)?.unwrap_or(heads);
-    if !heads.is_multiple_of(kv_heads) {
-        let what = format!("sharing {kv_heads} KV heads among {heads} attention heads");
-        return Err(Unsupported::new(what, "`num_key_value_heads` must divide the heads"));
-    }
     let head_dim = config.optional_size("head_dim", MAX_HEAD_DIM)?;
     let head_dim = head_dim.unwrap_or(hidden / heads);
-    if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
-        let why = format!("it must be an even number from 2 to {MAX_HEAD_DIM}");
-        return Err(Unsupported::new(format!("a head size of {head_dim}"), why));
-    }
     let max_positions = config.size("max_position_embeddings", 2048, MAX_POSITIONS)?;
     let scale = attention_scale(head_dim);
     let attention = Attention { heads, kv_heads, head_dim, scale, rope: Some(0), ..options };
+    check_heads(&attention)?;
     let intermediate = config.size("intermediate_size", 11_008, MAX_INTERMEDIATE)?;
     let mlp = Mlp::gated(intermediate, activation(config, "hidden_act", "silu")?);
     let layer = Layer::new(Mixer::Attention(attention), FeedForward::Dense(mlp));
@@ -64,10 +54,35 @@ pub fn describe_partial_rotary(
         bitsandbytes: None,
         tied_head,
         is_prediction_head: false,
+        keeps_norms_from_float16: false,
+        needs_transformers_5_19: false,
         has_tp_plan: true,
         head_in_tp_plan: true,
+        experts_in_tp_plan: true,
         declares_tied_head: tied_head,
     })
+}
+
+pub fn check_heads(
+    &Attention { heads, kv_heads, head_dim, .. }: &Attention,
+) -> Result<(), Unsupported> {
+    if !heads.is_multiple_of(kv_heads) {
+        let what = format!("sharing {kv_heads} KV heads among {heads} attention heads");
+        return Err(Unsupported::new(what, "`num_key_value_heads` must divide the heads"));
+    }
+    if !(2..=MAX_HEAD_DIM).contains(&head_dim) || !head_dim.is_multiple_of(2) {
+        let why = format!("it must be an even number from 2 to {MAX_HEAD_DIM}");
+        return Err(Unsupported::new(format!("a head size of {head_dim}"), why));
+    }
+    Ok(())
+}
+
+pub fn require_whole_rotary(rope: &Rope, head_dim: usize) -> Result<(), Unsupported> {
+    if rope.dimensions < head_dim {
+        let why = "this model type applies RoPE to the whole head";
+        return Err(Unsupported::new("a `partial_rotary_factor` below 1", why));
+    }
+    Ok(())
 }
 
 /// Biases on all four attention projections, or on none.
@@ -90,6 +105,12 @@ pub fn with_uniform_window(
     let window = config.optional_size("sliding_window", MAX_POSITIONS)?;
     model.attentions_mut().for_each(|attention| attention.window = window);
     Ok(model)
+}
+
+pub fn set_windows(model: &mut Description, window: usize, is_sliding: &[bool]) {
+    for (attention, is_sliding) in model.attentions_mut().zip(is_sliding) {
+        attention.window = is_sliding.then_some(window);
+    }
 }
 
 pub fn dense_mlps(model: &mut Description) -> impl Iterator<Item = &mut Mlp> {

@@ -4,10 +4,14 @@
 
 mod common;
 mod gemma;
+mod gemma4;
+mod glm;
 mod gpt2;
+mod gpt_oss;
 mod llama;
 mod llama_like;
 mod mistral;
+mod mistral3;
 mod moe;
 mod phi;
 mod qwen;

@@ -51,6 +51,15 @@ fn describe_qwen3_moe(config: Fields) -> Result<Description, Unsupported> {
     let model = llama_like::with_uniform_window(config, model)?;
     let mut experts = read(config, 128, 8, mlp(config, "moe_intermediate_size", 768)?)?;
     experts.router.renormalizes = config.flag("norm_topk_prob", false)?;
+    with_sparse_step(config, model, experts)
+}
+
+/// Qwen's choice of the layers that have experts.
+pub fn with_sparse_step(
+    config: Fields,
+    model: Description,
+    experts: Experts,
+) -> Result<Description, Unsupported> {
     let dense = config.list::<usize>("mlp_only_layers", "layer numbers")?.unwrap_or_default();
     let step = config.size("decoder_sparse_step", 1, MAX_LAYERS)?;
     Ok(with_experts(model, experts, |layer| !dense.contains(&layer) && (layer + 1) % step == 0))
@@ -64,10 +73,20 @@ pub fn mlp(config: Fields, key: &str, default: usize) -> Result<Mlp, Unsupported
 
 /// `count` and `active` are the family's defaults.
 pub fn read(config: Fields, count: usize, active: usize, mlp: Mlp) -> Result<Experts, Unsupported> {
-    config.forbid(&["experts_implementation"], "only transformers' default is implemented")?;
     let key = if config.has("num_experts") { "num_experts" } else { "num_local_experts" };
-    let count = config.size(key, count, MAX_EXPERTS)?;
-    let active = config.size("num_experts_per_tok", active, count)?;
+    read_keys(config, (key, count), ("num_experts_per_tok", active), mlp)
+}
+
+/// `count` and `active` are each a key and its default.
+pub fn read_keys(
+    config: Fields,
+    count: (&str, usize),
+    active: (&str, usize),
+    mlp: Mlp,
+) -> Result<Experts, Unsupported> {
+    config.forbid(&["experts_implementation"], "only transformers' default is implemented")?;
+    let count = config.size(count.0, count.1, MAX_EXPERTS)?;
+    let active = config.size(active.0, active.1, count)?;
     Ok(Experts { count, active, mlp, router: Router::SOFTMAX, shared: None })
 }
 

@@ -56,8 +56,8 @@ fn with_windows(config: Fields, mut model: Description) -> Result<Description, U
         let why = "sliding attention needs `use_sliding_window` and `sliding_window`";
         return Err(config.unsupported("layer_types", why));
     }
-    for (attention, is_sliding) in model.attentions_mut().zip(is_sliding) {
-        attention.window = window.filter(|_| is_sliding);
+    if let Some(window) = window {
+        llama_like::set_windows(&mut model, window, &is_sliding);
     }
     Ok(model)
 }

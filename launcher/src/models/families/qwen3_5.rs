@@ -1,24 +1,33 @@
-//! Qwen3.5, in which most layers have linear attention.
+//! Qwen3-Next and Qwen3.5, in which most layers have linear attention.
 
 use crynux_protocol::description::{
-    Attention, Description, Join, LinearAttention, Mixer, Norm, NormKind, SharedExpert,
+    Attention, Description, Experts, Join, LinearAttention, Mixer, Norm, NormKind, SharedExpert,
 };
 use serde_json::json;
 
-use super::common::{describe_text_config, layer_types};
+use super::common::layer_types;
 use super::registry::{Family, FamilyCompat};
+use super::vision_language::with_qwen3_tower;
 use super::{llama_like, moe, tensor_names};
 use crate::models::fields::{Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_LAYERS, Unsupported};
-use crate::models::{rope, vision};
+use crate::models::rope;
 
 const MAX_CONV_KERNEL: usize = 16;
 const WITH_TOWER: FamilyCompat =
     FamilyCompat { mixes_up_repeated_images: true, ..FamilyCompat::NONE };
 
+pub const NEXT: Family = Family {
+    model_type: "qwen3_next",
+    architectures: ["Qwen3NextForCausalLM", "Qwen3NextModel"],
+    describe: next,
+    names: tensor_names::LLAMA,
+    compat: FamilyCompat::NONE,
+};
+
 pub const DENSE: Family = Family {
     model_type: "qwen3_5",
     architectures: ["Qwen3_5ForConditionalGeneration", "Qwen3_5Model"],
-    describe: |config| with_tower(config, dense),
+    describe: |config| with_qwen3_tower(config, dense),
     names: tensor_names::NESTED,
     compat: WITH_TOWER,
 };
@@ -26,7 +35,9 @@ pub const DENSE: Family = Family {
 pub const MOE: Family = Family {
     model_type: "qwen3_5_moe",
     architectures: ["Qwen3_5MoeForConditionalGeneration", "Qwen3_5MoeModel"],
-    describe: |config| Ok(Description { head_in_tp_plan: true, ..with_tower(config, sparse)? }),
+    describe: |config| {
+        Ok(Description { head_in_tp_plan: true, ..with_qwen3_tower(config, sparse)? })
+    },
     names: tensor_names::NESTED,
     compat: WITH_TOWER,
 };
@@ -47,31 +58,41 @@ pub const MOE_TEXT: Family = Family {
     compat: FamilyCompat::NONE,
 };
 
-fn with_tower(
-    config: Fields,
-    text: fn(Fields) -> Result<Description, Unsupported>,
-) -> Result<Description, Unsupported> {
-    let model = describe_text_config(config, false, text)?;
-    Ok(Description { vision: Some(vision::qwen3_vl(config, &model)?), ..model })
+fn next(config: Fields) -> Result<Description, Unsupported> {
+    let filled = config.with_defaults(json!({
+        "vocab_size": 151_936, "hidden_size": 2048, "intermediate_size": 5632,
+        "num_hidden_layers": 48, "num_key_value_heads": 2,
+    }));
+    let mut experts = experts(config, 512, 10)?;
+    experts.router.renormalizes = config.flag("norm_topk_prob", true)?;
+    moe::with_sparse_step(config, hybrid(Fields(&filled), true)?, experts)
 }
 
 fn dense(config: Fields) -> Result<Description, Unsupported> {
-    hybrid(Fields(
-        &config.with_defaults(json!({"intermediate_size": 12_288, "num_key_value_heads": 4})),
-    ))
+    let filled =
+        config.with_defaults(json!({"intermediate_size": 12_288, "num_key_value_heads": 4}));
+    let mut model = hybrid(Fields(&filled), false)?;
+    rope::interleaved_mrope(config, [11, 11, 10], &mut model)?;
+    Ok(model)
 }
 
 fn sparse(config: Fields) -> Result<Description, Unsupported> {
     let filled = config.with_defaults(json!({
         "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2,
     }));
-    let mut experts = moe::read(config, 256, 8, moe::mlp(config, "moe_intermediate_size", 512)?)?;
-    let mlp = moe::mlp(config, "shared_expert_intermediate_size", 512)?;
-    experts.shared = Some(SharedExpert { mlp, join: Join::Gated });
-    Ok(moe::with_experts(hybrid(Fields(&filled))?, experts, |_| true))
+    Ok(moe::with_experts(dense(Fields(&filled))?, experts(config, 256, 8)?, |_| true))
 }
 
-fn hybrid(config: Fields) -> Result<Description, Unsupported> {
+fn experts(config: Fields, count: usize, active: usize) -> Result<Experts, Unsupported> {
+    let mlp = moe::mlp(config, "shared_expert_intermediate_size", 512)?;
+    Ok(Experts {
+        shared: Some(SharedExpert { mlp, join: Join::Gated }),
+        ..moe::read(config, count, active, moe::mlp(config, "moe_intermediate_size", 512)?)?
+    })
+}
+
+/// `is_joined` says whether linear attention's projections are stored as two matrices.
+fn hybrid(config: Fields, is_joined: bool) -> Result<Description, Unsupported> {
     let filled = config.with_defaults(json!({
         "vocab_size": 248_320, "num_attention_heads": 16, "head_dim": 256,
         "max_position_embeddings": 32_768, "partial_rotary_factor": 0.25,
@@ -82,16 +103,15 @@ fn hybrid(config: Fields) -> Result<Description, Unsupported> {
     }
     let options = Attention { is_gated: true, ..llama_like::normed_attention(config)? };
     let mut model = llama_like::describe_partial_rotary(config, options)?;
-    rope::interleaved_mrope(config, [11, 11, 10], &mut model)?;
     let period = config.size("full_attention_interval", 4, MAX_LAYERS)?;
     let kinds = layer_types(config, model.layers.len(), "linear_attention", period)?;
     for (layer, _) in model.layers.iter_mut().zip(kinds).filter(|&(_, is_linear)| is_linear) {
-        layer.mixer = Mixer::Linear(linear_attention(config)?);
+        layer.mixer = Mixer::Linear(linear_attention(config, is_joined)?);
     }
     Ok(Description { norm: Norm { kind: NormKind::RmsFromOne, ..model.norm }, ..model })
 }
 
-fn linear_attention(config: Fields) -> Result<LinearAttention, Unsupported> {
+fn linear_attention(config: Fields, is_joined: bool) -> Result<LinearAttention, Unsupported> {
     let key_heads = config.size("linear_num_key_heads", 16, MAX_HEADS)?;
     let value_heads = config.size("linear_num_value_heads", 32, MAX_HEADS)?;
     if !value_heads.is_multiple_of(key_heads) {
@@ -103,7 +123,7 @@ fn linear_attention(config: Fields) -> Result<LinearAttention, Unsupported> {
         key_dim: config.size("linear_key_head_dim", 128, MAX_HEAD_DIM)?,
         value_dim: config.size("linear_value_head_dim", 128, MAX_HEAD_DIM)?,
         taps: config.size("linear_conv_kernel_dim", 4, MAX_CONV_KERNEL)?,
-        joins_inputs: false,
-        joins_beta: false,
+        joins_inputs: is_joined,
+        joins_beta: is_joined,
     })
 }

@@ -3,20 +3,32 @@
 use crynux_protocol::description::Description;
 use serde_json::Value;
 
-use super::{TensorNames, gemma, gpt2, llama, mistral, moe, phi, qwen, qwen3_5, vision_language};
+use super::{
+    TensorNames, gemma, gemma4, glm, gpt_oss, gpt2, llama, mistral, mistral3, moe, phi, qwen,
+    qwen3_5, vision_language,
+};
 use crate::models::fields::{Fields, Unsupported};
 
 static FAMILIES: &[Family] = &[
     llama::LLAMA,
     mistral::MISTRAL,
+    mistral3::MISTRAL3,
+    mistral3::MINISTRAL3,
     qwen::QWEN2,
     qwen::QWEN3,
     gpt2::GPT2,
     gemma::GEMMA3,
     gemma::GEMMA3_TEXT,
+    gemma4::GEMMA4,
+    gemma4::GEMMA4_TEXT,
+    gemma4::UNIFIED,
+    gemma4::UNIFIED_TEXT,
     phi::PHI3,
     moe::MIXTRAL,
     moe::QWEN3_MOE,
+    gpt_oss::GPT_OSS,
+    glm::GLM4_MOE,
+    qwen3_5::NEXT,
     qwen3_5::DENSE,
     qwen3_5::DENSE_TEXT,
     qwen3_5::MOE,
@@ -25,6 +37,7 @@ static FAMILIES: &[Family] = &[
     vision_language::SMOLVLM,
     vision_language::QWEN2_5_VL,
     vision_language::QWEN3_VL,
+    vision_language::QWEN3_VL_MOE,
 ];
 
 #[derive(Debug)]
@@ -40,6 +53,10 @@ pub struct Family {
 /// A family's compatibility rules, which do not change its arithmetic.
 #[derive(Clone, Copy, Debug)]
 pub struct FamilyCompat {
+    /// The `attn_implementation` that transformers picks, and the only one that is accepted.
+    pub attention: &'static str,
+    /// Whether its `describe` reads `per_layer_config`, which is otherwise refused.
+    pub has_per_layer_config: bool,
     /// Whether `auto_map` is ignored, since it names code that is now part of transformers.
     pub ignores_remote_code: bool,
     /// Why the stock worker gives different results outside tensor parallel.
@@ -50,6 +67,8 @@ pub struct FamilyCompat {
 
 impl FamilyCompat {
     pub const NONE: Self = Self {
+        attention: "sdpa",
+        has_per_layer_config: false,
         ignores_remote_code: false,
         differs_on_device_map: None,
         mixes_up_repeated_images: false,

@@ -5,7 +5,7 @@ use serde_json::json;
 
 use super::common::describe_text_config;
 use super::registry::{Family, FamilyCompat};
-use super::{llama, llama_like, qwen, tensor_names};
+use super::{llama, llama_like, moe, qwen, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
 use crate::models::{rope, vision};
 
@@ -34,9 +34,20 @@ pub const QWEN2_5_VL: Family = Family {
 pub const QWEN3_VL: Family = Family {
     model_type: "qwen3_vl",
     architectures: ["Qwen3VLForConditionalGeneration", "Qwen3VLModel"],
-    describe: describe_qwen3_vl,
+    describe: |config| with_qwen3_tower(config, qwen3_text),
     names: tensor_names::NESTED,
     compat: FamilyCompat::NONE,
+};
+
+pub const QWEN3_VL_MOE: Family = Family {
+    model_type: "qwen3_vl_moe",
+    architectures: ["Qwen3VLMoeForConditionalGeneration", "Qwen3VLMoeModel"],
+    describe: |config| {
+        let model = with_qwen3_tower(config, qwen3_moe_text)?;
+        // Its language model is tied by default. Splitting an embedding alone moves no bit.
+        Ok(Description { declares_tied_head: model.declares_tied_head && model.tied_head, ..model })
+    },
+    ..QWEN3_VL
 };
 
 fn describe_idefics3(config: Fields) -> Result<Description, Unsupported> {
@@ -76,16 +87,33 @@ fn qwen2_5_text(config: Fields) -> Result<Description, Unsupported> {
     Ok(model)
 }
 
-fn describe_qwen3_vl(config: Fields) -> Result<Description, Unsupported> {
-    let model = describe_text_config(config, false, |text| {
-        let filled = text.with_defaults(json!({
-            "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
-            "head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 5e5,
-        }));
-        let text = Fields(&filled);
-        let mut model = llama_like::describe(text, llama_like::normed_attention(text)?)?;
-        rope::interleaved_mrope(text, [24, 20, 20], &mut model)?;
-        Ok(Description { has_tp_plan: false, ..model })
-    })?;
+pub fn with_qwen3_tower(
+    config: Fields,
+    text: fn(Fields) -> Result<Description, Unsupported>,
+) -> Result<Description, Unsupported> {
+    let model = describe_text_config(config, false, text)?;
     Ok(Description { vision: Some(vision::qwen3_vl(config, &model)?), ..model })
+}
+
+fn qwen3_text(config: Fields) -> Result<Description, Unsupported> {
+    let filled = config.with_defaults(json!({
+        "vocab_size": 151_936, "intermediate_size": 22_016, "num_key_value_heads": 32,
+        "head_dim": 128, "max_position_embeddings": 128_000, "rope_theta": 5e5,
+    }));
+    let config = Fields(&filled);
+    let mut model = llama_like::describe(config, llama_like::normed_attention(config)?)?;
+    rope::interleaved_mrope(config, [24, 20, 20], &mut model)?;
+    Ok(Description { has_tp_plan: false, ..model })
+}
+
+fn qwen3_moe_text(config: Fields) -> Result<Description, Unsupported> {
+    let filled = config.with_defaults(json!({
+        "hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 24,
+        "num_attention_heads": 16, "num_key_value_heads": 16, "head_dim": null,
+        "tie_word_embeddings": true,
+    }));
+    let model = qwen3_text(Fields(&filled))?;
+    let model = Description { has_tp_plan: true, experts_in_tp_plan: false, ..model };
+    let experts = moe::read(config, 60, 4, moe::mlp(config, "moe_intermediate_size", 1408)?)?;
+    moe::with_sparse_step(config, model, experts)
 }

@@ -5,7 +5,7 @@ mod tests;
 mod tower;
 
 use crynux_protocol::description::{Description, NormKind, TowerKind, Vision};
-use serde_json::{Value, json};
+use serde_json::json;
 
 use self::tower::{MAX_PIXELS, MAX_SIDE, TowerSchema, blocks, describe};
 use super::fields::{Fields, MAX_POSITIONS, Unsupported};
@@ -51,7 +51,7 @@ pub fn qwen2_5_vl(config: Fields, text: &Description) -> Result<Vision, Unsuppor
 /// The tower of Qwen3-VL, and of Qwen3.5, which has no DeepStack features.
 pub fn qwen3_vl(config: Fields, text: &Description) -> Result<Vision, Unsupported> {
     const DEEPSTACK: &str = "deepstack_visual_indexes";
-    let has_deepstack = config.get("model_type").and_then(Value::as_str) == Some("qwen3_vl");
+    let has_deepstack = config.text("model_type", None)?.starts_with("qwen3_vl");
     let schema = TowerSchema {
         image_token: if has_deepstack { 151_655 } else { 248_056 },
         keys: QWEN_KEYS,

@@ -61,7 +61,7 @@ fn common(
     if tower.integer(channels, 3)? != 3 {
         return Err(tower.unsupported(channels, "images must be RGB"));
     }
-    tower.require_sdpa()?;
+    tower.require_attention("sdpa")?;
     let hidden = tower.size("hidden_size", 1152, MAX_HIDDEN)?;
     let heads = tower.size(heads, 16, MAX_HEADS)?;
     if !hidden.is_multiple_of(heads * HEAD_MULTIPLE) || hidden / heads > MAX_HEAD_DIM {

@@ -1,6 +1,6 @@
 //! The attention layer: projections, head norms, RoPE and the gate.
 
-use crynux_protocol::description::{self, Layout, Part};
+use crynux_protocol::description::{self, Layout, Part, QueryScaling};
 use tch::Tensor;
 
 use super::fused::NORMED_HEAD_DIM;
@@ -10,7 +10,7 @@ use super::parallel::{ParallelMatmul, into_array};
 use super::pass::{Attend, Input};
 use super::rope::CosSin;
 use crate::error::Result;
-use crate::nn::{Linear, WeightAndBias, normalize};
+use crate::nn::{Linear, WeightAndBias, normalize, unit_rms};
 
 pub struct Attention {
     pub settings: description::Attention,
@@ -19,11 +19,14 @@ pub struct Attention {
     qkv: QkvProjection,
     /// The norms of the queries and of the keys.
     head_norms: Option<[WeightAndBias; 2]>,
+    sinks: Option<Tensor>,
     output: Linear,
 }
 
 enum QkvProjection {
     Separate([Linear; 3]),
+    /// The queries, and the keys, which are the values too.
+    Shared([Linear; 2]),
     Joined(Linear),
 }
 
@@ -38,6 +41,9 @@ impl Attention {
             settings,
             slot,
             qkv: match parts.model.layout {
+                Layout::Linear if settings.values_share_projection => {
+                    QkvProjection::Shared([parts.linear(query)?, parts.linear(key)?])
+                }
                 Layout::Linear => QkvProjection::Separate([
                     parts.linear(query)?,
                     parts.linear(key)?,
@@ -50,6 +56,7 @@ impl Attention {
                 true => Some([parts.norm(Part::QueryNorm)?, parts.norm(Part::KeyNorm)?]),
                 false => None,
             },
+            sinks: parts.weight_if(settings.has_sinks, Part::Sinks)?,
             output: parts.linear(Part::AttentionOutput)?,
         })
     }
@@ -74,7 +81,14 @@ impl Attention {
         for flat in &mut qkv {
             *flat = flat.f_view([rows, length, -1, head_dim])?;
         }
-        let heads = self.heads(matmuls, input, cos_sin, qkv)?;
+        if self.settings.has_value_norm {
+            qkv[2] =
+                unit_rms(&qkv[2], matmuls.stage.model.norm.epsilon)?.f_to_kind(normed.kind())?;
+        }
+        let mut heads = self.heads(matmuls, input, cos_sin, qkv)?;
+        if let Some(scaling) = self.settings.query_scaling {
+            heads.query = scale_queries(&heads.query, &input.positions, scaling)?;
+        }
         let attended = attend(heads)?.f_transpose(1, 2)?.f_contiguous()?;
         let mut attended = attended.f_view([rows * length, -1])?;
         if let Some(gate) = gate {
@@ -86,6 +100,10 @@ impl Attention {
     fn project(&self, matmuls: &ParallelMatmul, normed: &Tensor) -> Result<[Tensor; 3]> {
         match &self.qkv {
             QkvProjection::Separate(matrices) => matmuls.each(normed, matrices.each_ref()),
+            QkvProjection::Shared(matrices) => {
+                let [queries, keys] = matmuls.each(normed, matrices.each_ref())?;
+                Ok([queries, keys.shallow_clone(), keys])
+            }
             QkvProjection::Joined(matrix) => {
                 let all = matmuls.column_parallel(normed, matrix)?;
                 let keys = (self.settings.kv_heads * self.settings.head_dim) as i64;
@@ -103,8 +121,14 @@ impl Attention {
         mut qkv: [Tensor; 3],
     ) -> Result<AttentionInput> {
         let (model, Self { settings, slot, .. }) = (&matmuls.stage.model, self);
-        let heads =
-            |query, unstored| AttentionInput { settings: *settings, slot: *slot, query, unstored };
+        let sinks = self.sinks.as_ref().map(Tensor::shallow_clone);
+        let heads = |query, unstored| AttentionInput {
+            settings: *settings,
+            slot: *slot,
+            sinks,
+            query,
+            unstored,
+        };
         let fused =
             matmuls.stage.fused.as_ref().filter(|fused| fused.head_dim.is_some()).zip(cos_sin);
         let mut norms = self.head_norms.as_ref();
@@ -125,4 +149,11 @@ impl Attention {
         let unstored = Some([rotated(&qkv[1])?, qkv[2].f_transpose(1, 2)?]);
         Ok(heads(rotated(&qkv[0])?, unstored))
     }
+}
+
+/// `queries` are `[rows, heads, positions, head_dim]`.
+fn scale_queries(queries: &Tensor, positions: &Tensor, scaling: QueryScaling) -> Result<Tensor> {
+    let periods = positions.f_div_scalar(scaling.period as i64)?.f_floor()?;
+    let factors = periods.f_add_scalar(1)?.f_log()?.f_mul_scalar(scaling.beta)?.f_add_scalar(1)?;
+    Ok(queries.f_mul(&factors.f_unsqueeze(1)?.f_to_kind(queries.kind())?)?)
 }

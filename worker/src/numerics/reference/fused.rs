@@ -54,9 +54,14 @@ pub struct Normalized {
     pub output: Tensor,
 }
 
+/// Whether a norm's scale is float32, and applies before any rounding.
+pub fn has_wide_scale(norm: NormKind) -> bool {
+    matches!(norm, NormKind::RmsWide | NormKind::RmsFromOne)
+}
+
 fn build(kind: Kind, norm: NormKind, hidden: usize, head_dim: usize) -> Build {
     Build::new(kind, &[])
-        .define("SCALES_FROM_ONE", u8::from(norm == NormKind::RmsFromOne))
+        .define("HAS_WIDE_SCALE", u8::from(has_wide_scale(norm)))
         .define("HIDDEN", hidden)
         .define("HEAD_DIM", head_dim)
 }
@@ -112,7 +117,7 @@ impl Fused {
     }
 
     /// Returns `None` where libtorch's order for this many rows is not the kernel's. `means` gets
-    /// each row's mean square. All are contiguous, and a `scale` that counts from one is float32.
+    /// each row's mean square. All are contiguous, and a wide `scale` is float32.
     pub fn add_and_normalize(
         &self,
         residual: &Tensor,

@@ -1,10 +1,10 @@
 //! Compares the fused kernels with libtorch's on this card, before any task depends on them.
 //! Another libtorch may sum in another order, and then they are not used.
 
-use crynux_protocol::description::{Activation, NormKind};
+use crynux_protocol::description::Activation;
 use tch::{Kind, Tensor};
 
-use super::fused::{Fused, NORMED_HEAD_DIM};
+use super::fused::{Fused, NORMED_HEAD_DIM, has_wide_scale};
 use super::rope::CosSin;
 use super::stage::Stage;
 use crate::error::Result;
@@ -23,7 +23,7 @@ pub fn agrees(fused: &Fused, stage: &Stage) -> Result<bool> {
 }
 
 fn random_scale(stage: &Stage, width: usize) -> Result<WeightAndBias> {
-    let kind = if stage.model.norm.kind == NormKind::RmsFromOne { Kind::Float } else { stage.kind };
+    let kind = if has_wide_scale(stage.model.norm.kind) { Kind::Float } else { stage.kind };
     let weight = Tensor::f_randn([width as i64], (kind, stage.device.torch()))?;
     // The kernels read weights early, as if nothing could still be writing them.
     stage.device.synchronize()?;

@@ -24,6 +24,8 @@ pub struct AttentionInput {
     pub settings: Attention,
     /// Which of the cache's layers they belong to.
     pub slot: usize,
+    /// `[heads]`
+    pub sinks: Option<Tensor>,
     pub query: Tensor,
     /// Keys and values, unless a kernel has already put them in the cache.
     pub unstored: Option<[Tensor; 2]>,
@@ -106,6 +108,11 @@ impl KvCache {
         let seen = |half: &Tensor| half.f_narrow(2, self.length + new - visible, visible);
         let (mut keys, mut values) = (seen(&halves[0])?, seen(&halves[1])?);
 
+        if let Some(sinks) = &heads.sinks {
+            let mask = (new > 1).then(|| window_mask(stage, 1, new, visible, window.min(visible)));
+            return attend_with_sinks(heads, [keys, values], sinks, mask.transpose()?);
+        }
+
         // A full window brings a mask even where it hides nothing, and the mask selects another
         // kernel.
         let mask = (visible >= window).then(|| window_mask(stage, rows, new, visible, window));
@@ -120,6 +127,30 @@ impl KvCache {
         let attend = Tensor::f_scaled_dot_product_attention;
         Ok(attend(&heads.query, &keys, &values, mask, 0.0, causal, scale, repeats > 1)?)
     }
+}
+
+/// No fused kernel takes sinks, so transformers spells attention out, in the model's dtype.
+fn attend_with_sinks(
+    AttentionInput { settings, query, .. }: &AttentionInput,
+    [keys, values]: [Tensor; 2],
+    sinks: &Tensor,
+    mask: Option<Tensor>,
+) -> Result<Tensor> {
+    let ((rows, _, new, _), visible) = (query.size4()?, keys.size4()?.2);
+    let repeated = |heads| -> Result<_> {
+        Ok(repeat_heads(heads, settings.heads_per_kv() as i64)?.f_contiguous()?)
+    };
+    let mut scores = query.f_contiguous()?.f_matmul(&repeated(&keys)?.f_transpose(2, 3)?)?;
+    scores = scores.f_mul_scalar_(settings.scale)?;
+    if let Some(mask) = mask {
+        scores = scores.f_masked_fill_(&mask.f_logical_not()?, f64::NEG_INFINITY)?;
+    }
+    let sinks = sinks.f_view([1, -1, 1, 1])?.f_expand([rows, -1, new, 1], false)?;
+    scores = Tensor::f_cat(&[scores, sinks], -1)?;
+    // The softmax does this too, but without rounding the differences.
+    scores = scores.f_sub_(&scores.f_amax(-1, true)?)?;
+    scores = scores.f_softmax(-1, query.kind())?;
+    Ok(scores.f_narrow(-1, 0, visible)?.f_matmul(&repeated(&values)?)?)
 }
 
 fn window_mask(stage: &Stage, rows: i64, new: i64, visible: i64, window: i64) -> Result<Tensor> {

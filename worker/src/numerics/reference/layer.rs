@@ -1,6 +1,6 @@
 //! One layer's weights, in the layout of the checkpoint.
 
-use crynux_protocol::description::{self, Description, Layout, NormKind, Part, TensorId};
+use crynux_protocol::description::{self, DType, Description, Layout, NormKind, Part, TensorId};
 use tch::{Kind, Tensor};
 
 use super::attention::Attention;
@@ -18,6 +18,7 @@ pub struct Layer {
     pub mlp_norm: WeightAndBias,
     pub feed_forward: FeedForward,
     pub mlp_result_norm: Option<WeightAndBias>,
+    pub output_scale: Option<Tensor>,
 }
 
 pub enum Mixer {
@@ -61,6 +62,7 @@ impl Layer {
                 description::FeedForward::Dense(it) => FeedForward::Dense(Mlp::load(parts, it)?),
             },
             mlp_result_norm: parts.norm_if(settings.has_result_norms, Part::MlpResultNorm)?,
+            output_scale: parts.weight_if(settings.has_output_scale, Part::OutputScale)?,
         })
     }
 }
@@ -76,6 +78,10 @@ pub struct LayerLoader<'a, 'b> {
 impl LayerLoader<'_, '_> {
     pub fn weight(&mut self, part: Part) -> Result<Tensor> {
         self.loader.weight(self.layer, part)
+    }
+
+    pub fn weight_if(&mut self, is_present: bool, part: Part) -> Result<Option<Tensor>> {
+        is_present.then(|| self.weight(part)).transpose()
     }
 
     pub fn linear(&mut self, part: Part) -> Result<Linear> {
@@ -105,10 +111,16 @@ impl LayerLoader<'_, '_> {
 
     /// A norm of the model's kind, with the scale that [`crate::nn::normalize`] multiplies by.
     pub fn norm(&mut self, part: Part) -> Result<WeightAndBias> {
-        let mut weight = self.weight(part)?;
-        if self.model.norm.kind == NormKind::RmsFromOne {
-            weight = weight.f_to_kind(Kind::Float)?.f_add_scalar(1.0)?;
-        }
+        let is_kept_wide =
+            self.model.keeps_norms_from_float16 && self.loader.dtype() == DType::Float16;
+        let id = TensorId::weight(self.layer, part);
+        let wide = is_kept_wide.then(|| self.loader.take_as(id, DType::Float32)).transpose()?;
+        let stored = wide.flatten().map_or_else(|| self.weight(part), Ok)?;
+        let weight = match self.model.norm.kind {
+            NormKind::RmsFromOne => stored.f_to_kind(Kind::Float)?.f_add_scalar(1.0)?,
+            NormKind::RmsWide => stored.f_to_kind(Kind::Float)?,
+            NormKind::Rms | NormKind::Layer => stored,
+        };
         Ok(WeightAndBias { weight, bias: self.bias(part)? })
     }
 

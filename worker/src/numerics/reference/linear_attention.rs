@@ -17,17 +17,22 @@ pub struct GatedDeltaNet {
     pub sizes: LinearAttention,
     /// Which of a task's states is this layer's.
     slot: usize,
-    qkv: Linear,
+    inputs: Projections,
     /// `[channels, 1, taps]`
     conv_weight: Tensor,
-    gate: Linear,
-    beta: Linear,
-    dt: Linear,
+    rates: Projections,
     dt_bias: Tensor,
     /// For each head, the log decay per unit of dt: `-exp(A_log)`.
     decay_rate: Tensor,
     norm: WeightAndBias,
     output: Linear,
+}
+
+/// The channels and the gate, or beta and the time step.
+enum Projections {
+    Separate([Linear; 2]),
+    /// Each key head has its share of both.
+    Joined(Linear),
 }
 
 impl GatedDeltaNet {
@@ -36,11 +41,21 @@ impl GatedDeltaNet {
         Ok(Self {
             sizes,
             slot,
-            qkv: parts.joined(&[Part::LinearQuery, Part::LinearKey, Part::LinearValue])?,
+            inputs: match sizes.joins_inputs {
+                true => Projections::Joined(parts.linear(Part::LinearInputs)?),
+                false => Projections::Separate([
+                    parts.joined(&[Part::LinearQuery, Part::LinearKey, Part::LinearValue])?,
+                    parts.linear(Part::LinearGate)?,
+                ]),
+            },
             conv_weight: taps.f_unsqueeze(1)?,
-            gate: parts.linear(Part::LinearGate)?,
-            beta: parts.linear(Part::Beta)?,
-            dt: parts.linear(Part::TimeStep)?,
+            rates: match sizes.joins_beta {
+                true => Projections::Joined(parts.linear(Part::BetaTimeStep)?),
+                false => Projections::Separate([
+                    parts.linear(Part::Beta)?,
+                    parts.linear(Part::TimeStep)?,
+                ]),
+            },
             dt_bias: parts.weight(Part::TimeStepBias)?,
             decay_rate: parts.weight(Part::Decay)?.f_to_kind(Kind::Float)?.f_exp()?.f_neg()?,
             norm: WeightAndBias { weight: parts.weight(Part::LinearNorm)?, bias: None },
@@ -55,17 +70,44 @@ impl GatedDeltaNet {
             Ok(matmuls.column_parallel(normed, matrix)?.f_view([rows, length, -1])?)
         };
         let each_head = [-1, self.sizes.value_dim as i64];
-        let channels = project(&self.qkv)?.f_transpose(1, 2)?;
+        // A gate with a matmul of its own is projected beside the delta rule.
+        let (channels, gates): (_, Box<dyn Fn() -> Result<Tensor>>) = match &self.inputs {
+            Projections::Separate([qkv, gate]) => (project(qkv)?, Box::new(|| project(gate))),
+            Projections::Joined(both) => {
+                let [channels, gates] = self.split_inputs(&project(both)?)?;
+                (channels, Box::new(move || Ok(gates.shallow_clone())))
+            }
+        };
+        let channels = channels.f_transpose(1, 2)?;
         let read = || {
             let read = self.read(matmuls, input, channels, &project)?.f_transpose(1, 2)?;
             let read = read.f_contiguous()?.f_to_kind(normed.kind())?.f_view(each_head)?;
             normalize(&read, Norm { kind: NormKind::Rms, ..matmuls.stage.model.norm }, &self.norm)
         };
-        let gate =
-            || Ok(project(&self.gate)?.f_view(each_head)?.f_to_kind(Kind::Float)?.f_silu()?);
+        let gate = || Ok(gates()?.f_reshape(each_head)?.f_to_kind(Kind::Float)?.f_silu()?);
         let (read, gate) = matmuls.both(Fork::Outer, read, gate)?;
         let gated = read.f_mul(&gate)?.f_to_kind(normed.kind())?;
         matmuls.column_parallel(&gated.f_view([rows * length, -1])?, &self.output)
+    }
+
+    /// The channels and the gates.
+    fn split_inputs(&self, all: &Tensor) -> Result<[Tensor; 2]> {
+        let LinearAttention { key_dim, value_dim, .. } = self.sizes;
+        let values = self.sizes.values_per_key() * value_dim;
+        let [query, key, value, gates] =
+            self.split_by_key_head(all, [key_dim, key_dim, values, values])?;
+        Ok([Tensor::f_cat(&[query, key, value], 2)?, gates])
+    }
+
+    /// Takes apart `[rows, positions, width]`, in which each key head has `shares` in turn.
+    fn split_by_key_head<const N: usize>(
+        &self,
+        all: &Tensor,
+        shares: [usize; N],
+    ) -> Result<[Tensor; N]> {
+        let heads = all.f_unflatten(2, [self.sizes.key_heads as i64, -1])?;
+        let parts = heads.f_split_with_sizes(shares.map(|share| share as i64).as_slice(), 3)?;
+        into_array(parts.iter().map(|part| part.f_flatten(2, 3)).collect::<Result<_, _>>()?)
     }
 
     /// Writes the tokens into the state, and returns what they read from it.
@@ -88,9 +130,16 @@ impl GatedDeltaNet {
             Qkv::new(transformers, input.phase, qkv)
         };
         let rates = || {
-            let dt = project(&self.dt)?.f_to_kind(Kind::Float)?;
+            let [beta, dt] = match &self.rates {
+                Projections::Separate([beta, dt]) => [project(beta)?, project(dt)?],
+                Projections::Joined(both) => {
+                    let share = self.sizes.values_per_key();
+                    self.split_by_key_head(&project(both)?, [share, share])?
+                }
+            };
+            let dt = dt.f_to_kind(Kind::Float)?;
             let log_decays = self.decay_rate.f_mul(&dt.f_add(&self.dt_bias)?.f_softplus()?)?;
-            Rates::new(transformers, project(&self.beta)?.f_sigmoid()?, log_decays)
+            Rates::new(transformers, beta.f_sigmoid()?, log_decays)
         };
         let (vectors, rates) = matmuls.both(Fork::Inner, vectors, rates)?;
         match input.phase {

@@ -7,6 +7,7 @@
 mod attention;
 mod beams;
 mod delta_rule;
+mod expert_mlps;
 mod experts;
 mod fused;
 mod fused_check;
@@ -21,6 +22,7 @@ mod parallel;
 mod pass;
 mod recurrent_states;
 mod rope;
+mod router;
 mod sampler;
 mod side_streams;
 mod stage;

@@ -195,10 +195,14 @@ impl Blocks for Pass<'_, '_> {
         let result = match &layer.feed_forward {
             FeedForward::Dense(mlp) => mlp.run(&self.matmuls, &output)?,
             FeedForward::Sparse(experts) => {
-                experts.run(&self.matmuls, self.input.phase, &output)?
+                experts.run(&self.matmuls, self.input.phase, &sum, &output)?
             }
         };
-        self.add_deepstack_features(index, self.join(sum, result, &layer.mlp_result_norm)?)
+        let mut hidden = self.join(sum, result, &layer.mlp_result_norm)?;
+        if let Some(scale) = &layer.output_scale {
+            hidden = Hidden { residual: hidden.sum()?.f_mul_(scale)?, delta: None };
+        }
+        self.add_deepstack_features(index, hidden)
     }
 
     fn send(&mut self, hidden: Hidden, to: usize) -> Result<()> {
@@ -221,6 +225,9 @@ impl Blocks for Pass<'_, '_> {
         };
         if is_split {
             logits = self.matmuls.gather(&logits)?;
+        }
+        if let Some(cap) = self.stage.model.logit_cap {
+            logits = logits.f_div_scalar(cap)?.f_tanh()?.f_mul_scalar(cap)?;
         }
         Ok(logits.f_to_kind(Kind::Float)?)
     }

@@ -97,7 +97,8 @@ impl StockLlm {
             return Some("the stock worker's typical_p depends on its number of CPU threads");
         }
         if task.release.transformers != Transformers::V5_19 {
-            return None;
+            let why = "transformers 5.14 ignores some of the model's settings";
+            return self.base.model.description().needs_transformers_5_19.then_some(why);
         }
         if self.base.compat.mixes_up_repeated_images && task.has_images() && job.rows > 1 {
             return Some(

@@ -56,9 +56,12 @@ impl TokenizerClass {
             {
                 Self::Qwen35
             }
-            (Some("mistral" | "phi3" | "smolvlm"), _) => Self::AsSaved,
+            (Some("mistral" | "mistral3" | "ministral3" | "glm4_moe" | "phi3" | "smolvlm"), _) => {
+                Self::AsSaved
+            }
             (Some("qwen2"), _)
-            | (Some("qwen3" | "qwen3_moe" | "qwen2_5_vl" | "qwen3_vl"), None)
+            | (Some("qwen3" | "qwen3_moe" | "qwen3_next"), None)
+            | (Some("qwen2_5_vl" | "qwen3_vl" | "qwen3_vl_moe"), None)
             | (_, Some("Qwen2Tokenizer")) => Self::Qwen2,
             (Some("qwen3_5" | "qwen3_5_moe"), None) | (_, Some("Qwen3_5Tokenizer")) => Self::Qwen35,
             (Some("gpt2"), None) | (_, Some("GPT2Tokenizer")) => Self::Gpt2,

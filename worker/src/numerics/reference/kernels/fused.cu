@@ -16,7 +16,7 @@ __device__ inline float lane_squares(const Value* row, int width, int lane, int 
 }
 
 // A norm whose scale counts from one has it in float32, and rounds only the product.
-#if SCALES_FROM_ONE
+#if HAS_WIDE_SCALE
 struct alignas(16) Scales {
     float values[8];
 
@@ -28,7 +28,7 @@ typedef Pack<8> Scales;
 
 __device__ inline float scaled(float value, float mean_square, float epsilon, float scale) {
     const float unit = value * rsqrtf(mean_square + epsilon);
-    return rounded(scale * (SCALES_FROM_ONE ? unit : rounded(unit)));
+    return rounded(scale * (HAS_WIDE_SCALE ? unit : rounded(unit)));
 }
 
 constexpr int NORM_THREADS = 512;

@@ -50,6 +50,9 @@ pub fn model(window: Option<usize>) -> Description {
         is_prediction_head: false,
         has_tp_plan: true,
         head_in_tp_plan: true,
+        experts_in_tp_plan: true,
+        keeps_norms_from_float16: false,
+        needs_transformers_5_19: false,
         declares_tied_head: false,
     }
 }
