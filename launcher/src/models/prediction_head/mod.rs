@@ -54,8 +54,9 @@ impl HeadSetting {
 }
 
 impl ModelConfig {
+    /// A head's attention has the shape of the model's.
     pub(super) fn may_have_prediction_head(&self) -> bool {
-        self.head_setting != HeadSetting::Never
+        self.head_setting != HeadSetting::Never && self.description.attentions().next().is_some()
     }
 
     /// Finds and checks the head's tensors. Of a head with several layers, it takes the first.
@@ -79,6 +80,7 @@ impl ModelConfig {
         let has_weights =
             || self.weight_files(folder).is_ok_and(|it| it.files.iter().any(|it| it.exists()));
         let may_be_quantized = match self.head_files(folder) {
+            _ if !self.may_have_prediction_head() => return Ok(None),
             None if self.head_setting == HeadSetting::Declared => true,
             // Every kind of quantised matrix has scales.
             Some((_, names)) if !names.is_empty() && !has_weights() => {

@@ -47,7 +47,7 @@ impl Folder {
             "num_attention_heads": 1, "num_key_value_heads": 1, "head_dim": 32, "num_experts": 2,
             "num_experts_per_tok": 1, "moe_intermediate_size": 32,
             "shared_expert_intermediate_size": 32, "mtp_num_hidden_layers": declared_layers,
-            "rope_parameters": {"mrope_section": [2, 1, 1]},
+            "rope_parameters": {"mrope_section": [2, 1, 1]}, "full_attention_interval": 2,
             "quantization_config": {"quant_method": "fp8", "weight_block_size": [32, 32]},
         });
         let folder = TempDir::new().unwrap();
