@@ -6,7 +6,7 @@ use std::path::Path;
 
 use crynux_launch::models::ModelConfig;
 use crynux_protocol::description::TILE_ROWS;
-use crynux_protocol::weights::Strided;
+use crynux_protocol::weights::{Encoding, Strided};
 use crynux_quant::{Reader, Row, Tiles};
 
 /// Returns how many weights are quantised, and how many of those stay packed. `dequantized` must
@@ -25,7 +25,9 @@ pub fn same_weights(quantized: &Path, dequantized: &Path) -> Result<[u64; 2], Bo
         [&files, &plain_files].map(|all| Vec::from_iter(all.iter().map(Vec::as_slice)));
     let mut counts = [0; 2];
     for tensor in model.tensors() {
-        let Some(encoding) = checkpoint.encoded.get(&tensor.id) else { continue };
+        let Some(encoding @ Encoding::Quantized(_)) = checkpoint.encoded.get(&tensor.id) else {
+            continue;
+        };
         let depth = model.depth_of(&tensor);
         let rows = tensor.elements() as usize / depth;
         let reader = Reader::open(encoding, depth, &files)?;

@@ -20,6 +20,7 @@ _CHECKPOINTS = (
     "awq",
     "gptq",
     "gptq-desc-act",
+    "mxfp4",
 )
 # The largest relative errors of the logits. A wrong kernel gives about 1.
 _ROUNDING_ERROR = 0.06

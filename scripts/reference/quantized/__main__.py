@@ -11,13 +11,16 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from reference.checkpoint import write_model
-from reference.files import write_json
+from reference.files import read_json, write_json
 from reference.modern.folder import separate_experts
 from reference.quantized.cases import CASES, HYBRID, Case
 from reference.quantized.encoders import Encoder
-from reference.shapes import Shape
+from reference.recent.folder import write_recent_model
+from reference.shapes import END, Json, Shape
 
 _WEIGHTS = "model.safetensors"
+# Without an end token, every answer has decode steps.
+_NO_END = {"suppress_tokens": [END]}
 Tensors = dict[str, torch.Tensor]
 
 
@@ -34,10 +37,18 @@ def _encode(name: str, weight: torch.Tensor, encoder: Encoder) -> tuple[Tensors,
     return tensors, encoded.values.T if is_transposed else encoded.values
 
 
+def _update(path: Path, changes: Json) -> None:
+    write_json(path, read_json(path) | changes)
+
+
 def _write_case(folder: Path, case: Case) -> None:
     dequantized = Path(f"{folder}-dequantized")
-    # Without an end token, every answer has decode steps.
-    write_model(dequantized, Shape(case.config, {"suppress_tokens": [case.config["eos_token_id"]]}))
+    if case.base:
+        write_recent_model(dequantized, case.base)
+        _update(dequantized / "config.json", case.config)
+    else:
+        write_model(dequantized, Shape(case.config))
+    _update(dequantized / "generation_config.json", _NO_END)
     if not case.stacks_experts:
         separate_experts(dequantized)
     shutil.copytree(dequantized, folder)
@@ -55,7 +66,7 @@ def _write_case(folder: Path, case: Case) -> None:
     if case.settings_file:
         write_json(folder / case.settings_file, case.settings)
     else:
-        write_json(folder / "config.json", case.config | {"quantization_config": case.settings})
+        _update(folder / "config.json", {"quantization_config": case.settings})
 
 
 def main() -> None:
@@ -65,7 +76,7 @@ def main() -> None:
     args = parser.parse_args()
     torch.set_num_threads(1)
     models = args.folder / "models"
-    write_model(models / "plain", Shape(HYBRID, {"suppress_tokens": [HYBRID["eos_token_id"]]}))
+    write_model(models / "plain", Shape(HYBRID, _NO_END))
     for name in args.cases:
         _write_case(models / name, CASES[name])
     write_json(args.folder / "expected.json", args.cases)

@@ -2,12 +2,12 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from reference.modern.shapes import hybrid
-from reference.quantized.encoders import Encoder, Integers, fp8, nvfp4
+from reference.quantized.encoders import Encoder, Integers, fp8, gpt_oss_mxfp4, mxfp4, nvfp4
 from reference.shapes import TINY, Json, tiny
 
 # Groups of 128 do not divide the feed-forward layers, and three ranks divide nothing.
@@ -31,6 +31,8 @@ class Case:
     # Where the settings are, if not in `config.json`.
     settings_file: str | None = None
     stacks_experts: bool = False
+    # The model of `reference.recent` to start from. `config` then has only what to change in it.
+    base: str | None = None
 
 
 def _first_match(encoders: dict[str, Encoder | None]) -> Callable[[str], Encoder | None]:
@@ -62,6 +64,11 @@ def _fp8_group(strategy: str, rows: int | None, columns: int | None) -> tuple[Js
 def _nvfp4_group() -> tuple[Json, Encoder]:
     weights = {"type": "float", "num_bits": 4, "strategy": "tensor_group", "group_size": 16}
     return {"format": "nvfp4-pack-quantized", "weights": weights}, nvfp4(is_modelopt=False)
+
+
+def _mxfp4_group() -> tuple[Json, Encoder]:
+    weights = {"type": "float", "num_bits": 4, "strategy": "group", "group_size": 32}
+    return {"format": "mxfp4-pack-quantized", "weights": weights}, mxfp4
 
 
 def _compressed_tensors(ignored: str, groups: dict[str, tuple[Json, Encoder]]) -> Case:
@@ -169,5 +176,39 @@ CASES = {
         _first_match(
             {".*o_proj": Integers(2, 16, False).gptq_v2, _USUAL: Integers(4, 128, False).gptq_v2}
         ),
+    ),
+    "mxfp4": Case(
+        {},
+        {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
+        _first_match({r".*experts\.\w+_proj$": gpt_oss_mxfp4}),
+        stacks_experts=True,
+        base="gpt-oss",
+    ),
+    "fp8-transposed": Case(
+        {},
+        _BLOCK_FP8 | {"weight_block_size": [32, 32]},
+        _first_match({f".*language_model{_USUAL}": fp8(32, 32, "weight_scale_inv")}),
+        stacks_experts=True,
+        base="qwen3-vl-moe",
+    ),
+    "fp8-static": Case(
+        {},
+        {"quant_method": "fp8", "activation_scheme": "static", "weight_block_size": None},
+        _first_match({_USUAL: fp8(None, None, "weight_scale_inv", torch.bfloat16)}),
+        base="ministral3",
+    ),
+    "compressed-gemma4": replace(
+        _compressed_tensors(
+            r".*router\.proj",
+            {f".*experts{_USUAL}": _mxfp4_group(), _USUAL: _integer_group(Integers(4, 32))},
+        ),
+        config={"torch_dtype": "bfloat16"},
+        base="gemma4-moe",
+    ),
+    "awq-qwen3-next": Case(
+        _HALF,
+        {"quant_method": "awq", "group_size": 32},
+        _first_match({f".*in_proj_(qkvz|ba)|{_USUAL}": Integers(4, 32, False).awq}),
+        base="qwen3-next",
     ),
 }

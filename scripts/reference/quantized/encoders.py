@@ -1,4 +1,4 @@
-"""Rounds a matrix to each format and packs it, with torch alone."""
+"""Rounds a matrix to each format and packs it, without the format's own package."""
 
 import zlib
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 _E4M3 = torch.float8_e4m3fn
 _E4M3_MAX = 448.0
@@ -63,19 +64,41 @@ def fp8(
     return encode
 
 
+def _e2m1(weight: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
+    """Two codes in each byte, and their values. Each weight has a scale."""
+    nearest = torch.bucketize((weight / scales).abs(), (_E2M1[1:] + _E2M1[:-1]) / 2)
+    codes = _words(nearest + 8 * (weight < 0), 4).view(torch.uint8)
+    return codes, _E2M1[nearest] * weight.sign() * scales
+
+
+def mxfp4(weight: Tensor) -> Encoded:
+    """As compressed-tensors stores it."""
+    exponents = _largest(weight, 1, 32).log2().floor() - 2
+    # The smallest scale is subnormal in float32.
+    exponents[7::64, 1] = -127
+    codes, values = _e2m1(weight, _spread(exponents.exp2(), 1, 32, weight))
+    return Encoded({"weight_packed": codes, "weight_scale": (exponents + 127).byte()}, values)
+
+
+def gpt_oss_mxfp4(transposed: Tensor) -> Encoded:
+    """Its floats are `[inputs, outputs]`, and transformers says what the codes stand for."""
+    codes, scales = mxfp4(transposed.T).tensors.values()
+    blocks = codes.view(*scales.shape, -1)
+    (values,) = convert_moe_packed_tensors(blocks[None], scales[None], dtype=torch.float32)
+    return Encoded({"weight_blocks": blocks, "weight_scales": scales}, values)
+
+
 def nvfp4(is_modelopt: bool) -> Encoder:
     def encode(weight: Tensor) -> Encoded:
         step = weight.abs().max() / (_E2M1[-1] * _E4M3_MAX)
         scales = (_largest(weight, 1, 16) / _E2M1[-1] / step).clamp(max=_E4M3_MAX).to(_E4M3)
         spread = _spread(scales, 1, 16, weight)
         spread = spread * step if is_modelopt else spread / (1 / step)
-        nearest = torch.bucketize((weight / spread).abs(), (_E2M1[1:] + _E2M1[:-1]) / 2)
-        codes = _words(nearest + 8 * (weight < 0), 4).view(torch.uint8)
+        codes, values = _e2m1(weight, spread)
         if is_modelopt:
             tensors = {"weight": codes, "weight_scale_2": step, "input_scale": torch.tensor(0.1)}
         else:
             tensors = {"weight_packed": codes, "weight_global_scale": (1 / step).view(1)}
-        values = _E2M1[nearest] * weight.sign() * spread
         return Encoded(tensors | {"weight_scale": scales}, values)
 
     return encode

@@ -54,7 +54,7 @@ def _add_prediction_layer(folder: Path, layers: int) -> None:
     tensors = load_file(folder / "model.safetensors")
     last, extra = f"model.layers.{layers - 1}.", f"model.layers.{layers}."
     copies = {name.replace(last, extra): it.clone() for name, it in tensors.items() if last in name}
-    _save(folder, tensors | copies | {f"{extra}eh_proj.weight": torch.ones(4, 8)})
+    _save(folder, tensors | copies | {f"{extra}eh_proj.weight": torch.ones(4, 32)})
 
 
 def _with_per_layer_config(config: Json) -> Json:
@@ -75,11 +75,12 @@ def _write_qwen3_vl_moe(folder: Path) -> None:
     _save(folder, tensors | stacks)
 
 
-def write_recent_model(folder: Path, name: str) -> None:
+def write_recent_model(folder: Path, name: str, config: Json | None = None) -> None:
+    """A text model may have another `config` than its usual one."""
     if name == "qwen3-vl-moe":
         _write_qwen3_vl_moe(folder)
         return
-    config = CONFIGS[name]
+    config = config or CONFIGS[name]
     write_json(folder / "config.json", config)
     write_json(folder / "generation_config.json", {"bos_token_id": START, "eos_token_id": END})
     write_tokenizer(folder, config.get("text_config", config)["vocab_size"], adds_start_token=False)

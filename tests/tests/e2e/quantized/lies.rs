@@ -57,6 +57,8 @@ fn the_launcher_refuses_a_wrong_tensor_by_name() {
         ("fp8-block", "1.mlp.up_proj.weight_scale_inv", Transposed, "[2, 3], not [3, 2]"),
         ("fp8-block", "1.mlp.up_proj.weight", HasDtype(Dtype::F8_E5M2), "F8_E5M2"),
         ("fp8-stacked", "3.mlp.experts.down_proj_scale_inv", OneRowShort, "shape"),
+        ("mxfp4", "1.mlp.experts.gate_up_proj_blocks", Missing, "missing"),
+        ("mxfp4", "1.mlp.experts.down_proj_scales", Transposed, "[3, 128, 8], not [8, 128, 3]"),
         ("modelopt", "1.mlp.experts.2.down_proj.weight_scale_2", Missing, "missing"),
         ("modelopt", "1.mlp.shared_expert.up_proj.weight_scale", HasDtype(Dtype::U8), "U8"),
         ("modelopt", "0.linear_attn.in_proj_qkv.weight", OneRowShort, "shape"),
@@ -87,6 +89,10 @@ fn a_rank_refuses_wrong_values_by_their_matrix() {
         ("modelopt", "1.mlp.shared_expert.up_proj", "weight_scale", NAN, "not a finite number"),
         ("compressed-floats", "1.linear_attn.out_proj", "weight_global_scale", &[0; 4], "global"),
     ];
+    let module = "model.layers.1.mlp.experts.gate_up_proj";
+    let copy = damaged("mxfp4", &format!("{module}_scales"), Lie::EndsWith(&[255]));
+    let message = same_weights(copy.path(), &dequantized("mxfp4")).unwrap_err().to_string();
+    assert!(message.contains(module) && message.contains("not a finite number"), "{message}");
     for (index, (model, module, tensor, end, cause)) in cases.into_iter().enumerate() {
         let module = format!("model.layers.{module}");
         let copy = damaged(model, &format!("{module}.{tensor}"), Lie::EndsWith(end));

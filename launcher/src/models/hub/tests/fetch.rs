@@ -48,7 +48,14 @@ fn the_quantization_config_and_the_index_come_before_any_weights() {
 fn only_what_the_index_names_is_downloaded() {
     let fixture = Fixture::new();
     let wanted = ["1.safetensors", "2.safetensors", "additional_chat_templates/tools.jinja"];
-    for name in wanted.iter().chain(&["consolidated.safetensors"]) {
+    let copies = [
+        "consolidated.safetensors",
+        "consolidated.safetensors.index.json",
+        "original/model.safetensors",
+        "original/config.json",
+        "metal/model.bin",
+    ];
+    for name in wanted.iter().chain(&copies) {
         fixture.publish(name, *name);
     }
     fixture.publish_index([wanted[0], wanted[1]]);
