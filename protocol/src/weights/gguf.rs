@@ -36,6 +36,7 @@ pub enum BlockType {
     Q6_K = 14,
     IQ4_NL = 20,
     IQ4_XS = 23,
+    MXFP4 = 39,
 }
 
 /// Indices that count through `[.., outer, inner, run]` are stored as `[.., inner, outer, run]`.
@@ -68,9 +69,12 @@ impl GgufTensor {
 }
 
 impl BlockType {
-    pub const ALL: [Self; 15] = {
+    pub const ALL: [Self; 16] = {
         use BlockType::*;
-        [F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL, IQ4_XS]
+        [
+            F32, F16, BF16, Q8_0, Q4_0, Q4_1, Q5_0, Q5_1, Q2_K, Q3_K, Q4_K, Q5_K, Q6_K, IQ4_NL,
+            IQ4_XS, MXFP4,
+        ]
     };
 
     pub fn from_id(id: u32) -> Option<Self> {
@@ -82,7 +86,7 @@ impl BlockType {
         use BlockType::*;
         match self {
             F32 | F16 | BF16 => 1,
-            Q8_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | IQ4_NL => 32,
+            Q8_0 | Q4_0 | Q4_1 | Q5_0 | Q5_1 | IQ4_NL | MXFP4 => 32,
             Q2_K | Q3_K | Q4_K | Q5_K | Q6_K | IQ4_XS => 256,
         }
     }
@@ -94,6 +98,7 @@ impl BlockType {
             F32 => 4,
             F16 | BF16 => 2,
             Q8_0 => 34,
+            MXFP4 => 17,
             Q4_0 | IQ4_NL => 18,
             Q4_1 => 20,
             Q5_0 => 22,
@@ -126,6 +131,7 @@ impl BlockType {
         let (integer, half) = (|bits| Codes::Integer { bits }, Scale::Float(DType::Float16));
         let (codes, columns, scale, offset) = match self {
             F32 | F16 | BF16 => return None,
+            MXFP4 => return Some(Format::MXFP4),
             Q8_0 => (integer(8), 32, half, Offset::None),
             Q4_0 => (integer(4), 32, half, Offset::None),
             Q4_1 => (integer(4), 32, half, Offset::Minimum),

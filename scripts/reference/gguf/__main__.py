@@ -12,6 +12,7 @@ from reference.gguf.llama_cpp import LlamaCpp
 
 _SETS = {
     "tiny": tiny.few_families,
+    "tiny-recent": tiny.few_recent_families,
     "tiny-vocabularies": vocabularies.trained,
     "families": tiny.every_family,
     "smollm2-135m": smollm2.small,

@@ -6,6 +6,7 @@ import logging
 import subprocess
 import sys
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -34,8 +35,26 @@ class LlamaCpp:
 
     def convert_tiny(self, model: Path, file: Path, kind: str, *options: str) -> None:
         """The converter knows pre-tokenizers by a checksum. Without merges, any will do."""
-        with mock.patch.object(self.conversion.TextModel, "get_vocab_base_pre", lambda *_: "gpt-2"):
+        text_model, gemma = self.conversion.TextModel, importlib.import_module("conversion.gemma")
+        with (
+            mock.patch.object(text_model, "get_vocab_base_pre", lambda *_: "gpt-2"),
+            # These two would look for their own tokens.
+            mock.patch.object(text_model, "_set_vocab_glm", text_model._set_vocab_gpt2),
+            mock.patch.object(gemma.Gemma4Model, "set_vocab", text_model._set_vocab_gpt2),
+        ):
             self.convert(model, file, kind, *options)
+
+    def joined_inputs(self) -> AbstractContextManager[object]:
+        """Converts Qwen3-Next as the first releases did, which left `in_proj_qkvz` whole."""
+        family = importlib.import_module("conversion.qwen").Qwen3NextModel
+        usual = family.modify_tensors
+
+        def modify(converter: Any, tensor: Any, name: str, block: int | None) -> Any:
+            if "in_proj_qkvz" in name:
+                return [(f"blk.{block}.ssm_in.weight", tensor)]
+            return usual(converter, tensor, name, block)
+
+        return mock.patch.object(family, "modify_tensors", modify)
 
     def quantize(self, floats: Path, file: Path, kind: str, *options: str) -> None:
         self._run("llama-quantize", *options, floats, file, kind)

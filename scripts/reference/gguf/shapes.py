@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from reference.modern.shapes import MODERN
+from reference.recent.shapes import CONFIGS
 from reference.shapes import SLIDING_WINDOW, TINY, Json
 
 
@@ -12,6 +13,8 @@ class Conversion:
     # For the converter, and for `llama-quantize`.
     options: list[str] = field(default_factory=list)
     quantize_options: list[str] = field(default_factory=list)
+    # The model of `reference.recent` whose tensors it has.
+    base: str | None = None
 
 
 def families(width: int, layers: int) -> dict[str, Conversion]:
@@ -62,6 +65,48 @@ def families(width: int, layers: int) -> dict[str, Conversion]:
     return {name: Conversion(config) for name, config in configs.items()} | {
         "llama-fused": Conversion(shapes["llama-biases"], ["--fuse-qkv"]),
         "qwen3-5-moe-fused": Conversion(sparse_hybrid, ["--fuse-qkv", "--fuse-gate-up-exps"]),
+    }
+
+
+def recent_families(width: int) -> dict[str, Conversion]:
+    """Two layers of each, which are all that Gemma 4 and Qwen3-Next need to have both kinds."""
+    sizes: Json = {
+        "vocab_size": 272,
+        "hidden_size": width,
+        "intermediate_size": width,
+        "moe_intermediate_size": width,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+    }
+    gemma = {
+        "layer_types": ["sliding_attention", "full_attention"],
+        "global_head_dim": 32,
+        "num_global_key_value_heads": 1,
+        "num_kv_shared_layers": 0,
+        "num_experts": 4,
+    }
+    yarn = CONFIGS["ministral3"]["rope_parameters"] | {"mscale": 1.0, "mscale_all_dim": 0.5}
+    changes: dict[str, Json] = {
+        "gpt-oss": {"num_local_experts": 4},
+        "gemma4-moe": gemma,
+        "qwen3-next": {
+            "layer_types": ["linear_attention", "full_attention"],
+            "mlp_only_layers": [],
+            "num_experts": 4,
+            "shared_expert_intermediate_size": width,
+        },
+        "glm4-moe": {"n_routed_experts": 6, "n_group": 3, "num_nextn_predict_layers": 1},
+        "ministral3": {"rope_parameters": yarn},
+    }
+    configs = {name: CONFIGS[name] | sizes | own for name, own in changes.items()}
+    hybrid = Conversion(configs["qwen3-next"], ["--no-mtp"], base="qwen3-next")
+    return {name: Conversion(config, base=name) for name, config in configs.items()} | {
+        "qwen3-next": hybrid,
+        "qwen3-next-joined": hybrid,
+        "gemma4-moe": Conversion(configs["gemma4-moe"], base="gemma4"),
+        "gemma4": Conversion(configs["gemma4-moe"] | {"enable_moe_block": False}, base="gemma4"),
     }
 
 

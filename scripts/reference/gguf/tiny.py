@@ -2,6 +2,7 @@
 
 import shutil
 from collections.abc import Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -12,8 +13,9 @@ from reference.checkpoint import write_model
 from reference.files import read_json, write_json
 from reference.gguf.llama_cpp import LlamaCpp, tensor_digest
 from reference.gguf.oracle import first_logits, load_model
-from reference.gguf.shapes import Conversion, every_type, families
+from reference.gguf.shapes import Conversion, every_type, families, recent_families
 from reference.modern.folder import separate_experts
+from reference.recent.folder import write_recent_model
 from reference.shapes import Json, Shape
 from reference.tasks import text_of
 from reference.vision import folder as vision
@@ -26,8 +28,11 @@ _WEIGHTS = "model.safetensors"
 
 def _write_original(folder: Path, name: str, conversion: Conversion) -> list[str]:
     """Returns the converter's options."""
-    write_model(folder, Shape(conversion.config))
-    separate_experts(folder, name)
+    if conversion.base:
+        write_recent_model(folder, conversion.base, conversion.config)
+    else:
+        write_model(folder, Shape(conversion.config))
+        separate_experts(folder, name)
     # With any other class, the converter looks for a SentencePiece model of Phi's.
     _edit_tokenizer(folder, {"tokenizer_class": "GPT2Tokenizer"} if "phi3" in name else {})
     if name == "qwen3-5":
@@ -79,7 +84,8 @@ def _dequantized(tools: LlamaCpp, original: Path, files: list[Path], options: li
 
 
 def _case(tools: LlamaCpp, file: Path, name: str, conversion: Conversion, kind: str) -> Json:
-    with TemporaryDirectory() as scratch:
+    layout = tools.joined_inputs() if name == "qwen3-next-joined" else nullcontext()
+    with TemporaryDirectory() as scratch, layout:
         original, floats, files = Path(scratch) / name, Path(scratch) / "floats.gguf", [file]
         options = _write_original(original, name, conversion)
         if kind == "BF16":
@@ -92,6 +98,9 @@ def _case(tools: LlamaCpp, file: Path, name: str, conversion: Conversion, kind: 
     if conversion.quantize_options:
         files = tools.split(file, 12)
         case["tensors"] = [tensor_digest(*tensor) for tensor in tools.tensors(files)]
+    elif kind == "MXFP4_MOE":
+        experts = [it for it in tools.tensors(files) if it[1].tensor_type.name == "MXFP4"]
+        case["tensors"] = [tensor_digest(*tensor) for tensor in experts]
     return {"file": files[0].name, **case}
 
 
@@ -110,9 +119,15 @@ def few_families(tools: LlamaCpp, folder: Path) -> Iterator[Json]:
     return _cases(tools, folder, families(32, 1) | {"every-type": every_type()}, wanted)
 
 
+def few_recent_families(tools: LlamaCpp, folder: Path) -> Iterator[Json]:
+    names = ["gemma4-moe", "qwen3-next", "qwen3-next-joined", "glm4-moe", "ministral3"]
+    wanted = [("gpt-oss", "MXFP4_MOE"), *((name, "Q4_0") for name in names)]
+    return _cases(tools, folder, recent_families(32), wanted)
+
+
 def every_family(tools: LlamaCpp, folder: Path) -> Iterator[Json]:
     """Each family in 16 bits and in K types, and the decoder of each vision model."""
-    all_ = families(256, 2)
+    all_ = families(256, 2) | recent_families(256)
     wanted = [(name, kind) for name in all_ for kind in ["BF16", "Q4_K_M"]]
     yield from _cases(tools, folder, all_, wanted)
     for name, model in MODELS.items():

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use crynux_protocol::description::{Description, NormKind, Part, TensorId, TensorSpec};
+use crynux_protocol::description::{Description, Mixer, NormKind, Part, TensorId, TensorSpec};
 use crynux_protocol::weights::gguf::{AxisSwap, BlockType, GgufTensor, Transform};
 
 use super::error::{GgufError, Problem};
@@ -13,6 +13,15 @@ use super::tensor_names::{StoredAs, ways_to_store};
 use crate::models::Unsupported;
 
 pub type Tensors = BTreeMap<TensorId, GgufTensor>;
+
+/// Only Qwen3-Next's earliest files keep its input projections joined, as its checkpoints do.
+pub fn fit_projections(model: &mut Description, parts: &Parts) {
+    for (block, layer) in model.layers.iter_mut().enumerate() {
+        if let Mixer::Linear(linear) = &mut layer.mixer {
+            linear.joins_inputs &= parts.has(&format!("blk.{block}.ssm_in.weight"));
+        }
+    }
+}
 
 /// A tensor that the model has no use for is refused, since llama.cpp may have one.
 pub fn locate(model: &Description, parts: &Parts) -> Result<Tensors, GgufError> {
@@ -112,7 +121,7 @@ fn check(
 
 fn row_order(model: &Description, tensor: &TensorSpec) -> Option<AxisSwap> {
     use Part::*;
-    let is_llama = ["llama", "mistral", "mixtral"].contains(&model.family.as_str());
+    let is_llama = ["llama", "mistral", "ministral3", "mixtral"].contains(&model.family.as_str());
     match tensor.id.part {
         // ggml rotates neighbouring dimensions of Llama's heads, where we rotate one of each half.
         Query | Key if is_llama => {
@@ -126,12 +135,13 @@ fn row_order(model: &Description, tensor: &TensorSpec) -> Option<AxisSwap> {
     }
 }
 
-/// Value heads that share a key head are neighbours for us. In the file, they take turns with the
-/// other key heads'. `size` is that of all heads together.
+/// Value heads that share a key head are neighbours for us. In a file of Qwen3.5, they take turns
+/// with the other key heads'. `size` is that of all heads together.
 fn value_head_order(model: &Description, tensor: &TensorSpec, size: usize) -> Option<AxisSwap> {
     let linear = model.layers[tensor.id.layer?].linear_attention()?;
     let (outer, inner) = (linear.key_heads, linear.values_per_key());
-    (outer > 1 && inner > 1).then_some(AxisSwap { outer, inner, run: size / linear.value_heads })
+    let take_turns = outer > 1 && inner > 1 && model.family != "qwen3_next";
+    take_turns.then_some(AxisSwap { outer, inner, run: size / linear.value_heads })
 }
 
 fn transform(model: &Description, part: Part) -> Option<Transform> {

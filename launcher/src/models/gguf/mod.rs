@@ -1,5 +1,6 @@
 //! GGUF files: what their headers describe, and where their tensors lie.
 
+mod architectures;
 mod config;
 mod error;
 pub mod file_names;

@@ -9,7 +9,7 @@ use crynux_protocol::weights::{Checkpoint, Encoding, Location, StampedFile, Weig
 
 use super::config::{EMBEDDING, config_json};
 use super::error::{GgufError, Problem};
-use super::locate::{Tensors, locate, locate_head};
+use super::locate::{Tensors, fit_projections, locate, locate_head};
 use super::parts::Parts;
 use super::source::{LocalFile, Source};
 use super::vocabulary::Vocabulary;
@@ -43,6 +43,7 @@ impl GgufModel {
         let mut parts = Parts::read(sources)?;
         let config = config_json(&parts).and_then(|json| Ok(ModelConfig::from_json(&json)?));
         let mut config = config.map_err(|problem| parts.error(0, problem))?;
+        fit_projections(&mut config.description, &parts);
         let tensors = locate(&config.description, &parts)?;
         config.description.set_formats(|tensor| tensors[&tensor.id].format());
         config.dtype = Some(auto_dtype(&config.description.family, &tensors));
@@ -99,7 +100,7 @@ fn auto_dtype(family: &str, tensors: &Tensors) -> DType {
     let is_quantized = tensors.values().any(|tensor| tensor.format().is_some());
     match tensors[&TensorId::weight(None, Part::Embedding)].block_type.dtype() {
         // Gemma's activations overflow float16. llama.cpp keeps them in float32.
-        Some(DType::Float16) if family == "gemma3_text" => DType::BFloat16,
+        Some(DType::Float16) if family.starts_with("gemma") => DType::BFloat16,
         Some(dtype) if !is_quantized => dtype,
         _ => DType::BFloat16,
     }

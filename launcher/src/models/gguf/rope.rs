@@ -12,7 +12,8 @@ use crate::models::fields::MAX_POSITIONS;
 /// The tensors that are read here, and not by ranks.
 pub const TENSORS: [&str; 3] =
     ["rope_freqs.weight", "rope_factors_short.weight", "rope_factors_long.weight"];
-const DEFAULT_THETA: f64 = 10_000.0;
+pub const DEFAULT_THETA: f64 = 10_000.0;
+pub const QUERY_SCALE: &str = "attention.temperature_scale";
 
 pub fn config(file: Settings) -> Result<Value, Problem> {
     let head_dim = file.head_dim()?.max(1);
@@ -32,8 +33,7 @@ pub fn config(file: Settings) -> Result<Value, Problem> {
         (None, None, _) => return Err(Problem::MissingTensor(TENSORS[1].into())),
         (None, _, None) => return Err(Problem::MissingTensor(TENSORS[2].into())),
     };
-    // The share is multiplied by the head size and rounded down.
-    let share = (dimensions as f64 / head_dim as f64).next_up().min(1.0);
+    let share = share(dimensions, head_dim);
     Ok(json!({"rope_theta": theta, "partial_rotary_factor": share, "rope_scaling": scaling}))
 }
 
@@ -46,6 +46,8 @@ fn stated_scaling(file: Settings) -> Result<Value, Unsupported> {
     let key = file.key("rope.scaling.type");
     let older = file.optional_number("rope.scale_linear")?;
     let factor = file.optional_number("rope.scaling.factor")?.or(older);
+    // The converter does not record that gpt-oss's settings say otherwise.
+    let truncates = file.architecture != "gpt-oss";
     let mut scaling = match (file.fields().text(&key, Some("linear"))?, factor) {
         ("none", _) | ("linear" | "yarn", None) => json!({}),
         ("linear", Some(factor)) => json!({"rope_type": "linear", "factor": factor}),
@@ -56,13 +58,20 @@ fn stated_scaling(file: Settings) -> Result<Value, Unsupported> {
             "attention_factor": file.optional_number("rope.scaling.yarn_attn_factor")?,
             "beta_fast": file.optional_number("rope.scaling.yarn_beta_fast")?,
             "beta_slow": file.optional_number("rope.scaling.yarn_beta_slow")?,
-            "truncate": file.fields().flag(&file.key("rope.scaling.yarn_truncate"), true)?,
+            "truncate": file.fields().flag(&file.key("rope.scaling.yarn_truncate"), truncates)?,
         }),
         _ => {
             let why = "the types are none, linear, yarn, and longrope with its tensors of factors";
             return Err(file.fields().unsupported(&key, why));
         }
     };
+    if let Some(multiplier) = file.optional_number("rope.scaling.yarn_log_multiplier")? {
+        (scaling["mscale"], scaling["mscale_all_dim"]) = (json!(1.0), json!(multiplier));
+    }
+    if let Some(beta) = file.optional_number(QUERY_SCALE)? {
+        scaling["llama_4_scaling_beta"] = json!(beta);
+        scaling["original_max_position_embeddings"] = json!(original_context(file)?);
+    }
     if let Some(Value::Array(sections)) = file.get("rope.dimension_sections") {
         scaling["mrope_section"] = sections.iter().take(3).cloned().collect();
     }
@@ -90,6 +99,27 @@ fn from_divisors(divisors: &[f32], theta: f64, context: usize) -> Value {
             "attention_factor": 1.0, "original_max_position_embeddings": context,
         }),
     }
+}
+
+/// Gemma 4's full attention rotates only the first pairs. Conversion gives the others huge divisors.
+pub fn proportional(file: Settings) -> Result<Value, Problem> {
+    let [name, ..] = TENSORS;
+    let divisors =
+        file.parts.rope_factors(name)?.ok_or_else(|| Problem::MissingTensor(name.into()))?;
+    let rotating = divisors.iter().take_while(|&&divisor| divisor == 1.0).count();
+    if !divisors[rotating..].iter().all(|&divisor| divisor > 1e20) {
+        return Err(Problem::bad_tensor(name, "is not a run of ones before a run of huge numbers"));
+    }
+    Ok(json!({
+        "rope_type": "proportional",
+        "rope_theta": file.optional_number("rope.freq_base")?.unwrap_or(DEFAULT_THETA),
+        "partial_rotary_factor": share(rotating, divisors.len()),
+    }))
+}
+
+/// The share is multiplied by the whole and rounded down.
+fn share(part: usize, whole: usize) -> f64 {
+    (part as f64 / whole as f64).next_up().min(1.0)
 }
 
 fn long_rope(file: Settings, short: &[f32], long: &[f32]) -> Result<Value, Unsupported> {

@@ -1,6 +1,6 @@
 //! Each tensor's name in a GGUF file, and its rows if it is fused into a larger tensor.
 
-use crynux_protocol::description::{Description, Layer, Layout, Part, TensorId, TensorSpec};
+use crynux_protocol::description::{Description, Join, Layer, Layout, Part, TensorId, TensorSpec};
 
 /// One way in which a tensor may be stored.
 pub struct StoredAs {
@@ -34,7 +34,8 @@ pub fn ways_to_store(
         };
         match part {
             Decay => format!("{layer}{name}"),
-            _ if bias || part == TimeStepBias => format!("{layer}{name}.bias"),
+            RouterNorm | ExpertScales => format!("{layer}{name}.scale"),
+            _ if bias || matches!(part, TimeStepBias | ChoiceBias) => format!("{layer}{name}.bias"),
             _ => format!("{layer}{name}.weight"),
         }
     };
@@ -50,7 +51,7 @@ pub fn ways_to_store(
 
     let rows = shape[0];
     let [queries, keys, values] = block.map_or([0; 3], |block| block.mixer.projection_sizes());
-    let is_shared = experts.is_some();
+    let is_shared = experts.is_some_and(|experts| experts.join() != Some(Join::Normed));
     let name = plain_name(model, part);
     match part {
         Query | Key | Value => {
@@ -86,6 +87,9 @@ pub fn ways_to_store(
         Beta | TimeStep => {
             vec![whole(name), fused("ssm_beta_alpha", &[rows, rows], usize::from(part == TimeStep))]
         }
+        MlpNorm if block.is_some_and(|block| !block.has_result_norms) => {
+            vec![whole(name), whole("post_attention_norm")]
+        }
         _ => vec![whole(name)],
     }
 }
@@ -115,14 +119,11 @@ fn plain_name(model: &Description, part: Part) -> &'static str {
         LinearNorm => "ssm_norm",
         LinearOutput => "ssm_out",
         AttentionResultNorm => "post_attention_norm",
-        // Qwen3.5
-        MlpNorm if model.attentions().any(|it| it.is_gated) => "post_attention_norm",
         MlpNorm => "ffn_norm",
         Gate | ExpertGate => "ffn_gate",
         Up | ExpertUp => "ffn_up",
         Down | ExpertDown => "ffn_down",
-        Router => "ffn_gate_inp",
-        RouterNorm => "ffn_gate_inp",
+        Router | RouterNorm => "ffn_gate_inp",
         ChoiceBias => "exp_probs_b",
         ExpertScales => "ffn_down_exps",
         ExpertNorm => "pre_ffw_norm_2",

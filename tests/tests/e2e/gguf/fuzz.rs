@@ -12,11 +12,15 @@ use super::{Edited, LLAMA, MIXTRAL};
 
 /// How many files to try, in place of the usual number.
 const CASES: &str = "CRYNUX_TESTS_FUZZ_CASES";
-const FILES: [&str; 8] = [
+const FILES: [&str; 12] = [
     LLAMA,
     MIXTRAL,
     "gemma3-Q4_K_S.gguf",
+    "gemma4-moe-Q4_0.gguf",
+    "glm4-moe-Q4_0.gguf",
+    "gpt-oss-MXFP4_MOE.gguf",
     "gpt2-Q8_0.gguf",
+    "qwen3-next-Q4_0.gguf",
     "phi3-long-Q4_K_S.gguf",
     "qwen3-5-Q4_0.gguf",
     "qwen3-5-moe-Q4_K_S.gguf",

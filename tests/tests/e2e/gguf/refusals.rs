@@ -49,7 +49,7 @@ fn a_tensor_that_lies_is_named() {
 #[test]
 fn what_does_not_run_is_named() {
     let llama = || Edited::of(LLAMA);
-    for (id, name) in [(16, "IQ2_XXS"), (21, "IQ3_S"), (39, "MXFP4"), (200, "number 200")] {
+    for (id, name) in [(16, "IQ2_XXS"), (21, "IQ3_S"), (40, "NVFP4"), (200, "number 200")] {
         refuses(llama().with_type(KEY, id), &[KEY, name, "IQ4_XS"]);
     }
     refuses(llama().renamed("llama", "mamba"), &["mamba", "qwen35moe"]);

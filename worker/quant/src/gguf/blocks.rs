@@ -7,6 +7,7 @@
 use crynux_protocol::weights::gguf::BlockType;
 use half::f16;
 
+use crate::minifloat::from_e8m0;
 use crate::row::Row;
 
 /// Fills `row` from its blocks, of a quantised type.
@@ -29,6 +30,10 @@ pub fn decode(block_type: BlockType, bytes: &[u8], row: &mut Row) {
         Q5_K => each_block(Q5_K, bytes, row, q4_k_or_q5_k::<true>),
         Q6_K => each_block(Q6_K, bytes, row, q6_k),
         IQ4_XS => each_block(IQ4_XS, bytes, row, iq4_xs),
+        MXFP4 => each_block(MXFP4, bytes, row, |bytes, codes, row, index| {
+            row.scales[index] = from_e8m0(bytes[0]);
+            add_plane::<4, 16>(&bytes[1..], 0, codes);
+        }),
     }
 }
 
