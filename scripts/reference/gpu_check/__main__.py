@@ -29,6 +29,7 @@ from reference.gpu_check import (
     peers,
     pipelines,
     quantized,
+    recent,
     replays,
     sampling,
     sampling_speed,
@@ -61,6 +62,7 @@ _UNTIMED: dict[str, Callable[[Harness], None]] = {
 # These need the whole card from their start.
 _ALONE: dict[str, Callable[[Harness], None]] = {
     "exchanges": exchanges.run,
+    "recent": recent.run,
     "quantized": quantized.run,
     "caching": caching.run,
     "serving": serving.run,
@@ -102,7 +104,7 @@ def _arguments() -> argparse.Namespace:
         default=[],
         metavar="MODEL",
         help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images, "
-        "budget, caching, quantized, sanitizer, serving, shards and nf4; "
+        "budget, caching, recent, quantized, sanitizer, serving, shards and nf4; "
         "digests, faults or report, for exchanges; equality or speed, for constrained; "
         "equality, head, speed, clients or editing, for speculation",
     )

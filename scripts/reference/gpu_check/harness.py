@@ -12,7 +12,7 @@ from pathlib import Path
 from reference.expected import expected_outcomes
 from reference.files import write_json
 from reference.gpu_check.models import Models
-from reference.processes import ProcessError
+from reference.processes import Command, ProcessError
 from reference.product import Product
 from reference.shapes import Json
 
@@ -93,18 +93,30 @@ class Harness:
         return self._start(job)
 
     def launch(
-        self, name: str, tasks: Sequence[Path], ranks: int, mode: str, numerics: str = "reference"
+        self,
+        name: str,
+        tasks: Sequence[Path],
+        ranks: int,
+        mode: str,
+        numerics: str = "reference",
+        options: Command = (),
     ) -> list[Json]:
-        product = self.product_for(numerics)
+        product = self.product_for(numerics).with_options(*options)
         launch = product.run_tasks(tasks, ranks, mode, self.logs / name, self.timeout)
         if launch.report["restarts"]:
             raise CheckError(f"{name} took {launch.report['restarts']} restarts")
         return launch.outcomes
 
     def start_launch(
-        self, name: str, tasks: Sequence[Path], ranks: int, mode: str, numerics: str = "reference"
+        self,
+        name: str,
+        tasks: Sequence[Path],
+        ranks: int,
+        mode: str,
+        numerics: str = "reference",
+        options: Command = (),
     ) -> Outcomes:
-        return self._start(lambda: self.launch(name, tasks, ranks, mode, numerics))
+        return self._start(lambda: self.launch(name, tasks, ranks, mode, numerics, options))
 
     def _start(self, job: Callable[[], list[Json]]) -> Outcomes:
         future = self._pool.submit(job)

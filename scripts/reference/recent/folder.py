@@ -10,14 +10,14 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from reference.checkpoint import random_tensor
 from reference.files import write_json
 from reference.modern.folder import separate_experts
-from reference.recent.shapes import CONFIGS, QWEN3_VL_MOE
+from reference.recent.shapes import CONFIGS, ONLY_FOR_5_19, QWEN3_VL_MOE
 from reference.shapes import END, START, Json
 from reference.tokenizer import write_tokenizer
 from reference.vision.folder import write_all_but_weights
 
 Tensors = dict[str, torch.Tensor]
 
-# Factors on the usual random values, by model type and by the end of a tensor's name.
+# Factors on the usual random values, by the start of the model type and the end of a tensor's name.
 _FACTORS = {
     # Some gates then pass the limit of the SwiGLU.
     "gpt_oss": {"experts.gate_up_proj": 4.0, "experts.down_proj": 0.1},
@@ -34,9 +34,7 @@ def random_weights(folder: Path) -> Tensors:
     with torch.device("meta"):
         model = factory.from_config(config)
     stored = model.state_dict()
-    factors = _FACTORS.get(config.model_type, {})
-    if config.model_type.startswith("gemma4"):
-        factors = _FACTORS["gemma4"]
+    factors = next((it for key, it in _FACTORS.items() if config.model_type.startswith(key)), {})
     return {
         name: random_tensor(name, tensor.shape, torch.float32, "cpu")
         * next((factor for end, factor in factors.items() if name.endswith(end)), 1.0)
@@ -58,12 +56,10 @@ def _add_prediction_layer(folder: Path, layers: int) -> None:
 
 
 def _with_per_layer_config(config: Json) -> Json:
-    """A Gemma 4 as transformers 5.19 saves it."""
+    """A Gemma 4 with its own values, as transformers 5.19 saves it."""
     saved = dict(config)
-    sizes = {
-        "head_dim": saved.pop("global_head_dim"),
-        "num_key_value_heads": saved.pop("num_global_key_value_heads"),
-    }
+    sizes = {"head_dim": saved.pop("global_head_dim")}
+    del saved["num_global_key_value_heads"]
     full = [layer for layer, kind in enumerate(config["layer_types"]) if kind == "full_attention"]
     return saved | {"per_layer_config": {f"{layer:02}": sizes for layer in full}}
 
@@ -89,5 +85,5 @@ def write_recent_model(folder: Path, name: str, config: Json | None = None) -> N
         separate_experts(folder)
     if name == "glm4-moe":
         _add_prediction_layer(folder, config["num_hidden_layers"])
-    if name == "gemma4-moe":
+    if name == ONLY_FOR_5_19:
         write_json(folder / "config.json", _with_per_layer_config(config))

@@ -1,5 +1,7 @@
 //! Tests of each family's defaults, and of the options that are rejected.
 
+use std::path::Path;
+
 use crynux_protocol::description::{Attention, DType, Description, Rope, RopeScaling};
 use serde_json::{Value, json};
 
@@ -44,9 +46,63 @@ fn defaults_and_biases_give_the_parameter_counts_of_transformers() {
         ("qwen3_5_moe_text", json!({}), 34_660_610_688),
         ("gemma3_text", json!({}), 2_628_658_432),
         ("phi3", json!({}), 3_821_079_552),
+        ("gpt_oss", json!({}), 116_829_156_672),
+        ("gemma4_text", json!({"hidden_size_per_layer_input": 0}), 3_010_758_430),
+        ("gemma4_unified_text", json!({}), 3_010_758_430),
+        ("qwen3_next", json!({}), 79_674_391_296),
+        ("glm4_moe", json!({}), 103_481_206_400),
+        ("ministral3", json!({}), 8_489_553_920),
+        ("qwen3_vl_moe", json!({"text_config": {}}), 14_023_752_944),
     ] {
         assert_eq!(describe(family, json).parameters(), parameters, "{family}");
     }
+}
+
+/// Gemma 4's count is that of its language model.
+#[test]
+#[ignore = "needs ../shared"]
+fn published_configurations_have_the_parameter_counts_of_transformers() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../shared/more-configs");
+    for (folder, parameters) in [
+        ("openai--gpt-oss-20b", 20_914_757_184),
+        ("openai--gpt-oss-120b", 116_829_156_672),
+        ("google--gemma-4-26B-A4B", 25_233_141_790),
+        ("Qwen--Qwen3-VL-30B-A3B-Instruct", 31_070_754_032),
+    ] {
+        let mut model = ModelConfig::load(&root.join(folder)).unwrap().description;
+        model.vision.take_if(|_| model.family == "gemma4");
+        assert_eq!(model.parameters(), parameters, "{folder}");
+    }
+}
+
+#[test]
+fn gemma_4_reads_the_heads_of_full_attention_from_older_and_newer_keys() {
+    let heads = |mut json: Value| {
+        (json["num_hidden_layers"], json["attention_k_eq_v"]) = (7.into(), true.into());
+        let model = describe("gemma4_unified_text", json);
+        let of =
+            |it: &Attention| (it.kv_heads, it.head_dim, model.ropes[it.rope.unwrap()].dimensions);
+        Vec::from_iter(model.attentions().skip(4).map(of))
+    };
+    let sizes = json!({"head_dim": 64, "num_key_value_heads": 1});
+    let older = json!({"global_head_dim": 64, "num_global_key_value_heads": 1});
+    let newer = json!({"per_layer_config": {"05": sizes, "06": sizes}});
+    // The last layer has full attention, whatever the pattern.
+    assert_eq!([older, newer].map(heads), [[(4, 256, 256), (1, 64, 64), (1, 64, 64)]; 2]);
+    assert_eq!(heads(json!({"per_layer_config": null})), [(4, 256, 256); 3]);
+}
+
+#[test]
+fn a_family_s_own_rope_is_the_default_even_for_a_null() {
+    for json in [json!({}), json!({"rope_parameters": null})] {
+        let rope = describe("gpt_oss", json.clone()).ropes.remove(0);
+        let RopeScaling::Yarn { factor, truncate, .. } = rope.scaling else { panic!("{rope:?}") };
+        assert_eq!((rope.theta, factor, truncate), (150_000.0, 32.0, false));
+        let scaling = attention("ministral3", json, 0).query_scaling.unwrap();
+        assert_eq!((scaling.beta, scaling.period), (0.1, 16_384));
+    }
+    let unscaled = json!({"rope_parameters": {"llama_4_scaling_beta": 0.0}});
+    assert_eq!(attention("ministral3", unscaled, 0).query_scaling, None);
 }
 
 #[test]
@@ -140,6 +196,19 @@ fn unsupported_options_are_rejected_by_name() {
         ("gemma3", json!({"text_config": {"quantization_config": {"bits": 4}}}), "quantization"),
         ("gemma3", json!({}), "text_config"),
         ("gemma3_text", json!({"final_logit_softcapping": 30}), "final_logit_softcapping"),
+        ("gemma4_text", json!({}), "per-layer inputs"),
+        ("gemma4_unified_text", json!({"num_kv_shared_layers": 2}), "shared KV layers"),
+        ("gemma4_unified_text", json!({"use_bidirectional_attention": "all"}), "causal"),
+        ("gemma4_unified_text", json!({"per_layer_config": {"30": {}}}), "per_layer_config"),
+        ("gemma4_unified_text", json!({"per_layer_config": {"1": {"skip": []}}}), "skip"),
+        ("gemma4_unified_text", json!({"global_head_dim": 7}), "head size of 7"),
+        ("gemma4_unified_text", json!({"rope_parameters": {}}), "sliding_attention"),
+        ("glm4_moe", json!({"n_group": 3}), "n_group"),
+        ("glm4_moe", json!({"n_group": 32}), "topk_group"),
+        ("gpt_oss", json!({"attn_implementation": "sdpa"}), "always eager"),
+        ("ministral3", json!({"rope_parameters": {}}), "llama_4_scaling_beta"),
+        ("mistral3", json!({"text_config": {"model_type": "mistral4"}}), "mistral4"),
+        ("llama", json!({"per_layer_config": {"0": {}}}), "per_layer_config"),
         ("idefics3", json!({"text_config": {"model_type": "opt"}}), "opt"),
         ("mixtral", json!({"num_experts_per_tok": 9}), "num_experts_per_tok"),
         ("phi3", json!({"rope_scaling": {"type": "su", "short_factor": [1]}}), "short_factor"),

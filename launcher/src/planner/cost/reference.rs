@@ -44,10 +44,12 @@ impl ReferenceScratch {
             && model.hidden <= MAX_FUSED_HIDDEN
             && model.hidden.is_multiple_of(8);
         let (usual, unfused) = (Pass { shard, is_fused }, Pass { shard, is_fused: false });
-        // The plain kernel holds the scores, their softmax and a masked copy of that.
+        // The plain kernel holds the scores, their softmax and a masked copy of that. With sinks
+        // they stay in the model's dtype.
         let scores = most(shard, |layer, own| {
-            let is_plain = has_plain_attention(shard, layer.attention()?);
-            is_plain.then_some(3 * FLOAT32 * own.heads.len() as u64)
+            let attention = layer.attention()?;
+            let score = if attention.has_sinks { element } else { FLOAT32 };
+            has_plain_attention(shard, attention).then_some(3 * score * own.heads.len() as u64)
         });
         let gathered = most(shard, |layer, own| {
             let experts = layer.experts().filter(|_| is_cuda)?;
@@ -194,7 +196,9 @@ impl Pass<'_> {
         let floats = (3 * key + 3 * value + 5 * CHUNK).max(6 * key + value + 3 * CHUNK);
         let delta_rule = (linear.value_heads * floats.max(7 * value)) as u64 * FLOAT32;
         let output = self.column_parallel(self.shard.model.hidden);
-        convolution.max(delta_rule + self.row(channels).max(output))
+        // A joined projection is taken apart first, and its gates wait for the delta rule.
+        let joined = if linear.joins_inputs { linear.key_heads * linear.input_rows() } else { 0 };
+        self.row(joined) + convolution.max(delta_rule + self.row(channels).max(output))
     }
 
     fn mlp(&self, mlp: &Mlp, own: &LayerShard) -> u64 {

@@ -29,6 +29,11 @@ const FAMILIES: &[&str] = &[
     "qwen3_moe",
     "qwen3_5_text",
     "qwen3_5_moe_text",
+    "qwen3_next",
+    "gpt_oss",
+    "gemma4_text",
+    "glm4_moe",
+    "ministral3",
 ];
 
 prop_compose! {
@@ -50,7 +55,9 @@ prop_compose! {
             "num_attention_heads": kv_heads * heads_per_kv, "hidden_size": kv_heads * heads_per_kv * 128,
             "intermediate_size": intermediate, "vocab_size": vocab, "tie_word_embeddings": tied,
             "max_position_embeddings": positions, "attention_bias": biased, "mlp_bias": biased,
-            "sliding_window": matches!(family, "mistral" | "gemma3_text").then_some(window),
+            "sliding_window": matches!(family, "mistral" | "gemma3_text" | "gemma4_text" | "gpt_oss").then_some(window),
+            "hidden_size_per_layer_input": 0, "enable_moe_block": biased, "top_k_experts": 2,
+            "moe_intermediate_size": 768,
             "num_experts": 8, "num_experts_per_tok": 2, "mlp_only_layers": [0, 3],
             "linear_num_key_heads": kv_heads, "linear_num_value_heads": kv_heads * heads_per_kv,
         }));

@@ -99,15 +99,16 @@ fn on_every_family() {
 /// Here `reference` stands in for float64: it has transformers' bits, and a tiny model's choices
 /// would hide a small mistake.
 #[test]
-fn modern_families_have_the_float32_logits_of_reference() {
-    let (tiny, group) = (Tiny::modern(), one_rank());
-    for name in tiny.names() {
-        let tasks = tiny.cases(name, Mode::DeviceMap).0;
-        let task = tasks.iter().find(|task| task.ends_with("float32-greedy-long.json")).unwrap();
-        let task: Value = serde_json::from_slice(&fs::read(task).unwrap()).unwrap();
-        let prompt = tiny_prompt(task["messages"][0]["content"].as_str().unwrap());
+fn newer_families_have_the_float32_logits_of_reference() {
+    let group = one_rank();
+    // It is longer than a sliding window and a chunk of linear attention.
+    let prompt = tiny_prompt(
+        "The tide tables for the northern harbour list two floods a day, an hour later each day. ",
+    );
+    let sets = [Tiny::modern(), Tiny::recent()].into_iter();
+    for (name, model) in sets.flat_map(|tiny| tiny.names().map(|name| (name, tiny.model(name)))) {
         let [ours, theirs] = [Numerics::Invariant, Numerics::Reference].map(|numerics| {
-            let llm = group.open_as(task["model"].as_str().unwrap(), DType::Float32, numerics);
+            let llm = group.open_as(model.to_str().unwrap(), DType::Float32, numerics);
             let run = group.engine.submit(&llm.model, greedy(&prompt, 6)).unwrap().wait().unwrap();
             Vec::from_iter(run.logits.as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)))
         });

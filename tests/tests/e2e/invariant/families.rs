@@ -39,6 +39,11 @@ fn modern_families_are_the_same_on_two_and_three_ranks() {
 }
 
 #[test]
+fn recent_families_are_the_same_on_two_and_three_ranks() {
+    assert_splits_equal_one_rank(Tiny::recent(), &[2, 3]);
+}
+
+#[test]
 fn modern_families_are_the_same_alone_on_two_threads() {
     let mut tasks = tasks_of(Tiny::modern());
     tasks.retain(|task| task.to_string_lossy().contains("bfloat16-"));
@@ -56,7 +61,7 @@ fn modern_families_are_the_same_alone_on_two_threads() {
 /// Rounding is too small in float32 to turn these choices, so a difference is a wrong rule.
 #[test]
 fn greedy_float32_answers_are_those_of_transformers() {
-    let cases = [Tiny::get(), Tiny::modern()].into_iter().flat_map(|tiny| {
+    let cases = [Tiny::get(), Tiny::modern(), Tiny::recent()].into_iter().flat_map(|tiny| {
         tiny.names().flat_map(|name| {
             let (tasks, outcomes) = tiny.cases(name, Mode::DeviceMap);
             tasks.into_iter().zip(outcomes)

@@ -85,7 +85,7 @@ fn redraw_weights(model: &Path) {
 #[test]
 fn every_family_gives_its_committed_digests() {
     let (mut models, mut all) = (Vec::new(), Vec::new());
-    for tiny in [Tiny::get(), Tiny::modern()] {
+    for tiny in [Tiny::get(), Tiny::modern(), Tiny::recent()] {
         for name in tiny.names() {
             let model = tiny.copy_of(name);
             redraw_weights(model.path());

@@ -200,3 +200,21 @@ fn a_familys_quirks_send_its_tasks_to_the_stock_worker() {
     phi["auto_map"] = json!({"AutoModelForCausalLM": "modeling_phi3.Phi3ForCausalLM"});
     assert!(why(&phi, 1).contains("own Python code") && why(&plain, 1).is_empty());
 }
+
+#[test]
+fn settings_that_only_transformers_5_19_reads_differ_for_the_older_release() {
+    for (model_type, key, value, is_ignored) in [
+        ("gpt_oss", "swiglu_limit", json!(7.0), false),
+        ("gpt_oss", "swiglu_limit", json!(5.0), true),
+        ("gemma4_unified_text", "global_head_dim", json!(64), false),
+        ("gemma4_unified_text", "per_layer_config", json!({"2": {"head_dim": 64}}), true),
+    ] {
+        let mut config = decoder(model_type);
+        config[key] = value;
+        let differs = ["3.5.0", "3.8.0"].map(|version| {
+            let task = task_for(version, &json!({}), false);
+            reason(&config, json!({}), &cards(1), &task).contains("5.14 ignores")
+        });
+        assert_eq!(differs, [is_ignored, false], "{config}");
+    }
+}

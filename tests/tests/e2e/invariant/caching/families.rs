@@ -141,6 +141,16 @@ fn modern_families_keep_their_cold_answers() {
     check_every_model(Tiny::modern());
 }
 
+/// Their events on one rank, and on three for the model whose layers' caches differ in shape.
+#[test]
+fn recent_families_keep_their_cold_answers() {
+    let (tiny, groups) = (Tiny::recent(), [SPLITS[0], SPLITS[1]].map(|(n, mode)| group(n, mode)));
+    for name in ["gpt-oss", "gemma4-moe", "qwen3-next", "qwen3-vl-moe", "glm4-moe", "ministral3"] {
+        let groups = if name == "gemma4-moe" { &groups[..] } else { &groups[..1] };
+        check_model(groups, &tiny.model(name), PlanOptions::default());
+    }
+}
+
 #[test]
 fn vision_families_keep_their_cold_answers() {
     check_every_model(Tiny::made_by("vision"));

@@ -18,6 +18,8 @@ const SPLITS: [(usize, Mode); 3] =
     [(1, Mode::DeviceMap), (3, Mode::TensorParallel), (3, Mode::DeviceMap)];
 /// A replay of so many tokens takes several passes.
 const TOKENS_BEFORE_THE_KILL: usize = 70;
+/// The index of no split.
+const UNDISTURBED: usize = usize::MAX;
 
 #[derive(Clone, Debug, PartialEq)]
 enum Source {
@@ -29,13 +31,13 @@ enum Source {
 
 /// A model's requests and answers, and the groups that must repeat them.
 struct Cases<'a> {
-    groups: &'a [CpuGroup; 3],
+    groups: &'a [CpuGroup],
     model: PathBuf,
     requests: Requests,
 }
 
 impl<'a> Cases<'a> {
-    fn new(groups: &'a [CpuGroup; 3], model: PathBuf) -> Self {
+    fn new(groups: &'a [CpuGroup], model: PathBuf) -> Self {
         let off = PlanOptions { speculate: Some(Speculation::Off), ..Default::default() };
         let requests = Requests::new(&Rig::cold(&groups[0], &model, off));
         Self { groups, model, requests }
@@ -164,6 +166,14 @@ fn hybrid_and_windowed_models_keep_their_plain_answers() {
     let windows = Cases::new(&groups, Tiny::modern().model("gemma3"));
     windows.check(Source::Scripted, MAX_DRAFTS, 1);
     windows.check(draft(blunted(Tiny::modern(), "gemma3").path()), 5, 0);
+}
+
+#[test]
+fn recent_families_keep_their_plain_answers() {
+    let groups = [group(1, Mode::DeviceMap)];
+    for name in ["gpt-oss", "gemma4-moe", "qwen3-next", "qwen3-vl-moe", "glm4-moe", "ministral3"] {
+        Cases::new(&groups, Tiny::recent().model(name)).check(Source::Scripted, 7, UNDISTURBED);
+    }
 }
 
 /// These are hybrids that also get a picture.
