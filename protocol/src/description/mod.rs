@@ -36,6 +36,9 @@ pub struct Description {
     pub keeps_norms_from_float16: bool,
     /// The factor on token embeddings. It is rounded to the model's dtype first.
     pub embedding_scale: Option<f64>,
+    /// Tokens that `reference` embeds as another, each with that other. Gemma 4's placeholders
+    /// become padding, even where no picture or sound replaces them.
+    pub embedded_as: Vec<(u32, u32)>,
     /// Whether a table of `max_positions` rows is added to the embeddings.
     pub has_learned_positions: bool,
     /// The rotary settings that [`Attention::rope`] chooses from.

@@ -9,14 +9,14 @@ from reference.expected import expected_outcomes
 from reference.files import read_json, write_json
 from reference.fixtures import maker_arguments, write_expected
 from reference.recent.folder import write_recent_model
-from reference.recent.shapes import NAMES, ONLY_FOR_5_19, WITHOUT_TENSOR_PARALLEL
+from reference.recent.shapes import NAMES, ONLY_FOR_5_19, PLACEHOLDER, WITHOUT_TENSOR_PARALLEL
 from reference.releases import V3_8
 from reference.tasks import DTYPES, FILTERS, task, text_of, write_tasks
 from reference.vision.tasks import image
 
 _TIMEOUT = 1200
 # The first passes the sliding window as it decodes, and the second in its prompt.
-_SHORT, _LONG = text_of(16), text_of(70)
+_SHORT, _LONG = text_of(16), text_of(69) + PLACEHOLDER
 
 
 def _write_tasks(folder: Path, model: Path) -> list[Path]:

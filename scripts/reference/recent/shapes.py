@@ -6,6 +6,9 @@ from reference.modern.shapes import hybrid
 from reference.shapes import PAD, SLIDING_WINDOW, Json, tiny
 from reference.vision.models import MODELS
 
+# To Gemma 4 it stands for audio.
+PLACEHOLDER = "~"
+
 _WIDTHS = {"intermediate_size": 192, "head_dim": 32, "pad_token_id": PAD}
 # No expert's matrix is square, even with its gate and `up` joined.
 _EXPERT_WIDTH = 96
@@ -89,6 +92,7 @@ CONFIGS = {
             global_head_dim=512,
             num_global_key_value_heads=1,
         ),
+        audio_token_id=ord(PLACEHOLDER),
     ),
     "gemma4-moe": _gemma4(
         "Gemma4",

@@ -26,7 +26,7 @@ pub const GEMMA4_TEXT: Family = Family {
 pub const GEMMA4: Family = Family {
     model_type: "gemma4",
     architectures: ["Gemma4ForConditionalGeneration", "Gemma4Model"],
-    describe: |config| describe_text_config(config, true, describe),
+    describe: |config| with_placeholders(config, describe),
     names: tensor_names::NESTED,
     compat: FamilyCompat {
         differs_on_device_map: Some(
@@ -46,9 +46,29 @@ pub const UNIFIED_TEXT: Family = Family {
 pub const UNIFIED: Family = Family {
     model_type: "gemma4_unified",
     architectures: ["Gemma4UnifiedForConditionalGeneration", "Gemma4UnifiedModel"],
-    describe: |config| describe_text_config(config, true, describe_unified),
+    describe: |config| with_placeholders(config, describe_unified),
     ..GEMMA4
 };
+
+/// The language model inside a model of images, video and audio.
+fn with_placeholders(
+    config: Fields,
+    text: fn(Fields) -> Result<Description, Unsupported>,
+) -> Result<Description, Unsupported> {
+    describe_text_config(config, true, |own| {
+        let mut model = text(own)?;
+        let token = |id: i64| u32::try_from(id).ok().filter(|&id| (id as usize) < model.vocab);
+        let pad = token(own.integer("pad_token_id", 0)?);
+        let pad = pad.ok_or_else(|| own.unsupported("pad_token_id", "it must be a token"))?;
+        for (key, default) in
+            [("image_token_id", 258_880), ("audio_token_id", 258_881), ("video_token_id", 258_884)]
+        {
+            let id = config.0.get(key).map_or(Some(default), Value::as_i64).and_then(token);
+            model.embedded_as.extend(id.map(|id| (id, pad)));
+        }
+        Ok(model)
+    })
+}
 
 /// The same decoder, which never has experts or per-layer inputs.
 fn describe_unified(config: Fields) -> Result<Description, Unsupported> {

@@ -72,6 +72,7 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         is_prediction_head: false,
         keeps_norms_from_float16: false,
         needs_transformers_5_19: false,
+        embedded_as: Vec::new(),
         has_tp_plan: false,
         head_in_tp_plan: false,
         experts_in_tp_plan: false,

@@ -56,6 +56,7 @@ pub fn describe_partial_rotary(
         is_prediction_head: false,
         keeps_norms_from_float16: false,
         needs_transformers_5_19: false,
+        embedded_as: Vec::new(),
         has_tp_plan: true,
         head_in_tp_plan: true,
         experts_in_tp_plan: true,

@@ -127,8 +127,8 @@ impl Pass<'_, '_> {
     }
 
     /// Each token's row is on one rank, and the others add zeros to it.
-    fn look_up_in_shards(&self, table: &Tensor) -> Result<Tensor> {
-        let rows = self.input.tokens.f_sub_scalar(self.stage.shard.vocab.start as i64)?;
+    fn look_up_in_shards(&self, table: &Tensor, tokens: &Tensor) -> Result<Tensor> {
+        let rows = tokens.f_sub_scalar(self.stage.shard.vocab.start as i64)?;
         let own = rows.f_clamp(0, table.size2()?.0 - 1)?;
         let is_elsewhere = own.f_ne_tensor(&rows)?.f_unsqueeze(2)?;
         self.matmuls.sum(look_up(table, &own)?.f_masked_fill_(&is_elsewhere, 0)?)
@@ -153,9 +153,13 @@ impl Blocks for Pass<'_, '_> {
     fn embed(&mut self) -> Result<Hidden> {
         let table = self.stage.embedding.as_ref();
         let table = table.ok_or_else(|| Error::fault("the first stage has no embedding"))?;
+        let mut tokens = self.input.tokens.shallow_clone();
+        for &(token, other) in &self.stage.model.embedded_as {
+            tokens = tokens.f_masked_fill(&tokens.f_eq(i64::from(token))?, i64::from(other))?;
+        }
         let mut hidden = match table.size2()?.0 < self.stage.model.vocab as i64 {
-            true => self.look_up_in_shards(table)?,
-            false => look_up(table, &self.input.tokens)?,
+            true => self.look_up_in_shards(table, &tokens)?,
+            false => look_up(table, &tokens)?,
         };
         if let Some(scale) = &self.stage.embedding_scale {
             hidden = hidden.f_mul(scale)?;

@@ -53,6 +53,7 @@ pub fn model(window: Option<usize>) -> Description {
         experts_in_tp_plan: true,
         keeps_norms_from_float16: false,
         needs_transformers_5_19: false,
+        embedded_as: Vec::new(),
         declares_tied_head: false,
     }
 }
