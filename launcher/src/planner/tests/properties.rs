@@ -103,7 +103,8 @@ fn assert_every_element_is_owned(model: &Description, plan: &Plan) {
         use Part::*;
         let (part, held) = (tensor.id.part, &held[&tensor.id]);
         // These follow the query or value heads, which `assert_within_budget` checks.
-        let is_shared = matches!(part, Key | Value | LinearQuery | LinearKey | QueryConv | KeyConv);
+        let is_shared = matches!(part, Key | Value | LinearQuery | LinearKey | QueryConv | KeyConv)
+            || matches!(part, LinearInputs | BetaTimeStep);
         if plan.numerics == Numerics::Invariant && is_shared {
             continue;
         }

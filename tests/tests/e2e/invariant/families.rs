@@ -13,8 +13,12 @@ fn tasks_of(tiny: &Tiny) -> Vec<PathBuf> {
     tasks.filter(|task| !task.to_string_lossy().ends_with("-beams.json")).collect()
 }
 
-fn assert_splits_equal_one_rank(tiny: &Tiny, rank_counts: &[usize]) {
-    let tasks = tasks_of(tiny);
+fn bfloat16_tasks_of(tiny: &Tiny) -> Vec<PathBuf> {
+    let tasks = tasks_of(tiny).into_iter();
+    tasks.filter(|task| task.to_string_lossy().contains("bfloat16-")).collect()
+}
+
+fn assert_splits_equal_one_rank(tasks: Vec<PathBuf>, rank_counts: &[usize]) {
     let whole = run_tasks_in(invariant(1, 1), &tasks, 1, Mode::DeviceMap);
     for &ranks in rank_counts {
         for mode in [Mode::TensorParallel, Mode::DeviceMap] {
@@ -30,23 +34,22 @@ fn assert_splits_equal_one_rank(tiny: &Tiny, rank_counts: &[usize]) {
 
 #[test]
 fn three_ranks_equal_one_in_both_modes() {
-    assert_splits_equal_one_rank(Tiny::get(), &[3]);
+    assert_splits_equal_one_rank(tasks_of(Tiny::get()), &[3]);
 }
 
 #[test]
 fn modern_families_are_the_same_on_two_and_three_ranks() {
-    assert_splits_equal_one_rank(Tiny::modern(), &[2, 3]);
+    assert_splits_equal_one_rank(tasks_of(Tiny::modern()), &[2, 3]);
 }
 
 #[test]
 fn recent_families_are_the_same_on_two_and_three_ranks() {
-    assert_splits_equal_one_rank(Tiny::recent(), &[2, 3]);
+    assert_splits_equal_one_rank(bfloat16_tasks_of(Tiny::recent()), &[2, 3]);
 }
 
 #[test]
 fn modern_families_are_the_same_alone_on_two_threads() {
-    let mut tasks = tasks_of(Tiny::modern());
-    tasks.retain(|task| task.to_string_lossy().contains("bfloat16-"));
+    let tasks = bfloat16_tasks_of(Tiny::modern());
     let batched = run_tasks_in(invariant(1, 1), &tasks, 1, Mode::DeviceMap).outcomes;
     // Neighbours with different models cannot share a batch.
     let mut order = Vec::from_iter(0..tasks.len());

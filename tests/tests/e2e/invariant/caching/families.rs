@@ -141,14 +141,18 @@ fn modern_families_keep_their_cold_answers() {
     check_every_model(Tiny::modern());
 }
 
-/// Their events on one rank, and on three for the model whose layers' caches differ in shape.
+/// All get hits and chunks on three ranks. One, whose layers' caches differ in shape, meets every
+/// event.
 #[test]
 fn recent_families_keep_their_cold_answers() {
     let (tiny, groups) = (Tiny::recent(), [SPLITS[0], SPLITS[1]].map(|(n, mode)| group(n, mode)));
-    for name in ["gpt-oss", "gemma4-moe", "qwen3-next", "qwen3-vl-moe", "glm4-moe", "ministral3"] {
-        let groups = if name == "gemma4-moe" { &groups[..] } else { &groups[..1] };
-        check_model(groups, &tiny.model(name), PlanOptions::default());
+    for name in tiny.names() {
+        let (model, (jobs, hits, _)) = (tiny.model(name), shared_text());
+        let expected = Rig::cold(&groups[0], &model, PlanOptions::default()).expect(jobs);
+        let options = PlanOptions { chunk_tokens: Some(PAGE), ..Default::default() };
+        assert_eq!(Rig::new(&groups[1], &model, options).check(&expected), hits, "{name}");
     }
+    check_model(&groups[..1], &tiny.model("gemma4-moe"), PlanOptions::default());
 }
 
 #[test]
