@@ -3,6 +3,7 @@
 mod contents;
 mod file;
 pub mod header;
+mod integer_groups;
 mod locate;
 mod probe;
 mod quantized;

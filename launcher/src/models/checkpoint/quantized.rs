@@ -2,9 +2,7 @@
 
 use crynux_protocol::description::{Codes, DType, Scale, TensorSpec};
 use crynux_protocol::weights::Location;
-use crynux_protocol::weights::quantized::{
-    Integers, Packing, QuantizedTensor, Scales, Start, column_order,
-};
+use crynux_protocol::weights::quantized::{Integers, Packing, QuantizedTensor, Scales, Start};
 use safetensors::Dtype;
 
 use super::contents::{Contents, Stored};
@@ -13,7 +11,7 @@ use crate::models::families::TensorSource;
 use crate::models::quantization::{ADVICE, Container, MX_GROUP, Quantization, Scheme};
 
 const FLOATS: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::BF16];
-const WORD_BYTES: usize = 4;
+pub(super) const WORD_BYTES: usize = 4;
 
 /// The names under which a weight's codes may be stored, which include its own.
 pub fn code_names(weight: &str) -> [String; 4] {
@@ -30,19 +28,19 @@ pub fn code_name(weight: &str, container: Container) -> String {
     }
 }
 
-fn module_of(weight: &str) -> &str {
+pub(super) fn module_of(weight: &str) -> &str {
     weight.strip_suffix(".weight").unwrap_or(weight)
 }
 
 /// A matrix as it is stored, of which a tensor of the description is some rows.
 pub struct StoredMatrix<'a> {
-    contents: &'a Contents,
+    pub(super) contents: &'a Contents,
     tensor: &'a TensorSpec,
     source: &'a TensorSource,
     /// The name that it would have if it were not quantised.
-    weight: &'a str,
+    pub(super) weight: &'a str,
     rows: usize,
-    depth: usize,
+    pub(super) depth: usize,
 }
 
 impl<'a> StoredMatrix<'a> {
@@ -199,81 +197,6 @@ impl<'a> StoredMatrix<'a> {
         Ok((Scales { start, dtype, strides }, block))
     }
 
-    fn zero_points(
-        &self,
-        scheme: Scheme,
-        block: [usize; 2],
-    ) -> Result<Option<Integers>, CheckpointError> {
-        let [down, across] = self.blocks(block);
-        let packing = match (scheme.container, scheme.codes) {
-            (_, Codes::E4m3 | Codes::E2m1) | (Container::Blocks, _) => return Ok(None),
-            (Container::Awq, _) => Packing::Awq,
-            (Container::Gptq { is_version_1 }, _) => {
-                Packing::RowsTransposed { is_one_less: is_version_1 }
-            }
-            (Container::Bytes | Container::Packed, _) => {
-                let name = format!("{}_zero_point", self.weight);
-                if !scheme.has_zero_points && self.contents.get(&name)?.is_none() {
-                    return Ok(None);
-                }
-                let stored = self.contents.require([name])?;
-                let (dtype, down, packing) = match stored.info.dtype {
-                    Dtype::I32 => (Dtype::I32, words(down, scheme), Packing::Rows),
-                    _ => (Dtype::I8, down, Packing::Signed),
-                };
-                return self.integers(&stored, dtype, [down, across], packing).map(Some);
-            }
-        };
-        let stored = self.contents.require([format!("{}.qzeros", module_of(self.weight))])?;
-        self.integers(&stored, Dtype::I32, [across, words(down, scheme)], packing).map(Some)
-    }
-
-    /// Whether the first zero points differ from one another, as in some old checkpoints that are
-    /// wrongly called symmetric. A rank checks that equal ones are all in the middle of the range.
-    fn first_differ(
-        &self,
-        zero_points: Integers,
-        scheme: Scheme,
-        block: [usize; 2],
-    ) -> Result<bool, CheckpointError> {
-        let (bits, [down, across]) = (scheme.codes.bits(), self.blocks(block));
-        let (count, bits) = match zero_points.packing {
-            Packing::Signed => (down * across, 8),
-            // Its words hold rows of different groups in turn.
-            Packing::Rows => (down.min(32 / bits), bits),
-            _ => (down, bits),
-        };
-        let count = count.min(256);
-        let bytes = self.contents.read(zero_points.start, (count * bits).div_ceil(8))?;
-        let bit = |at: usize| bytes[at / 8] >> (at % 8) & 1;
-        Ok((bits..count * bits).any(|at| bit(at) != bit(at % bits)))
-    }
-
-    /// `None` if the groups are in order.
-    fn group_indices(
-        &self,
-        scheme: Scheme,
-        [_, group_size]: [usize; 2],
-    ) -> Result<Option<Start>, CheckpointError> {
-        let name = match scheme.container {
-            Container::Gptq { .. } => format!("{}.g_idx", module_of(self.weight)),
-            _ => format!("{}_g_idx", self.weight),
-        };
-        if !(scheme.is_permuted && group_size < self.depth) && self.contents.get(&name)?.is_none() {
-            return Ok(None);
-        }
-        let stored = self.contents.require([name])?;
-        let start = self.start(&stored, &[Dtype::I32], [1, self.depth])?;
-        let indices = self.contents.read(start, self.depth * WORD_BYTES)?;
-        // compressed-tensors leaves them at -1 where it did not reorder.
-        if scheme.container == Container::Packed && indices.iter().all(|&byte| byte == u8::MAX) {
-            return Ok(None);
-        }
-        let order = column_order(&indices, group_size)
-            .map_err(|error| stored.mismatch(error.to_string()))?;
-        Ok((!order.is_sorted()).then_some(start))
-    }
-
     fn global_scale(&self, scheme: Scheme) -> Result<Option<Location>, CheckpointError> {
         let suffix = match (scheme.scale, scheme.container) {
             (Some(Scale::E4m3), Container::Packed) => "global_scale",
@@ -304,11 +227,11 @@ impl<'a> StoredMatrix<'a> {
         self.contents.get(&format!("{}.{name}", module_of(self.weight)))
     }
 
-    fn blocks(&self, [rows, columns]: [usize; 2]) -> [usize; 2] {
+    pub(super) fn blocks(&self, [rows, columns]: [usize; 2]) -> [usize; 2] {
         [self.rows.div_ceil(rows), self.depth.div_ceil(columns)]
     }
 
-    fn integers(
+    pub(super) fn integers(
         &self,
         stored: &Stored,
         dtype: Dtype,
@@ -330,7 +253,7 @@ impl<'a> StoredMatrix<'a> {
     }
 
     /// Checks a tensor, and finds this matrix's part of it.
-    fn start<const AXES: usize>(
+    pub(super) fn start<const AXES: usize>(
         &self,
         stored: &Stored,
         dtypes: &[Dtype],
@@ -352,6 +275,6 @@ impl<'a> StoredMatrix<'a> {
 }
 
 /// How many 32-bit words hold `count` codes.
-fn words(count: usize, scheme: Scheme) -> usize {
+pub(super) fn words(count: usize, scheme: Scheme) -> usize {
     (count * scheme.codes.bits()).div_ceil(8 * WORD_BYTES)
 }
