@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from reference.modern.shapes import MODERN
-from reference.recent.shapes import CONFIGS
+from reference.recent.shapes import CONFIGS, QWEN3_VL_MOE
 from reference.shapes import SLIDING_WINDOW, TINY, Json
 
 
@@ -69,7 +69,7 @@ def families(width: int, layers: int) -> dict[str, Conversion]:
 
 
 def recent_families(width: int) -> dict[str, Conversion]:
-    """Two layers of each, which are all that Gemma 4 and Qwen3-Next need to have both kinds."""
+    """Text models have two layers, which are of both kinds in Gemma 4 and Qwen3-Next."""
     sizes: Json = {
         "vocab_size": 272,
         "hidden_size": width,
@@ -101,8 +101,12 @@ def recent_families(width: int) -> dict[str, Conversion]:
         "ministral3": {"rope_parameters": yarn},
     }
     configs = {name: CONFIGS[name] | sizes | own for name, own in changes.items()}
+    # A file cannot say that some layers have no experts.
+    sparse = QWEN3_VL_MOE.config["text_config"] | {"mlp_only_layers": []}
+    configs["qwen3-vl-moe"] = QWEN3_VL_MOE.config | {"text_config": sparse}
     hybrid = Conversion(configs["qwen3-next"], ["--no-mtp"], base="qwen3-next")
     return {name: Conversion(config, base=name) for name, config in configs.items()} | {
+        "mistral3": Conversion(CONFIGS["mistral3"], base="mistral3"),
         "qwen3-next": hybrid,
         "qwen3-next-joined": hybrid,
         "gemma4-moe": Conversion(configs["gemma4-moe"], base="gemma4"),

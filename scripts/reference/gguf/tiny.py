@@ -88,7 +88,7 @@ def _case(tools: LlamaCpp, file: Path, name: str, conversion: Conversion, kind: 
     with TemporaryDirectory() as scratch, layout:
         original, floats, files = Path(scratch) / name, Path(scratch) / "floats.gguf", [file]
         options = _write_original(original, name, conversion)
-        if kind == "BF16":
+        if kind in ("BF16", "F32"):
             tools.convert_tiny(original, file, kind, *options)
         else:
             tools.convert_tiny(original, floats, "F32", *options)
@@ -126,9 +126,10 @@ def few_recent_families(tools: LlamaCpp, folder: Path) -> Iterator[Json]:
 
 
 def every_family(tools: LlamaCpp, folder: Path) -> Iterator[Json]:
-    """Each family in 16 bits and in K types, and the decoder of each vision model."""
+    """Each family in its own dtype and in K types, and the decoder of each vision model."""
     all_ = families(256, 2) | recent_families(256)
-    wanted = [(name, kind) for name in all_ for kind in ["BF16", "Q4_K_M"]]
+    floats = {name: "F32" if conversion.base else "BF16" for name, conversion in all_.items()}
+    wanted = [(name, kind) for name in all_ for kind in [floats[name], "Q4_K_M"]]
     yield from _cases(tools, folder, all_, wanted)
     for name, model in MODELS.items():
         with TemporaryDirectory() as scratch:

@@ -1,5 +1,6 @@
 """Writes a model as it would be published."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -64,17 +65,17 @@ def _with_per_layer_config(config: Json) -> Json:
     return saved | {"per_layer_config": {f"{layer:02}": sizes for layer in full}}
 
 
-def _write_qwen3_vl_moe(folder: Path) -> None:
-    write_all_but_weights(folder, QWEN3_VL_MOE)
+def _write_qwen3_vl_moe(folder: Path, config: Json) -> None:
+    write_all_but_weights(folder, replace(QWEN3_VL_MOE, config=config))
     tensors = random_weights(folder)
     stacks = {name: it.mT.contiguous() for name, it in tensors.items() if ".experts." in name}
     _save(folder, tensors | stacks)
 
 
 def write_recent_model(folder: Path, name: str, config: Json | None = None) -> None:
-    """A text model may have another `config` than its usual one."""
+    """It may have another `config` than its usual one."""
     if name == "qwen3-vl-moe":
-        _write_qwen3_vl_moe(folder)
+        _write_qwen3_vl_moe(folder, config or QWEN3_VL_MOE.config)
         return
     config = config or CONFIGS[name]
     write_json(folder / "config.json", config)
