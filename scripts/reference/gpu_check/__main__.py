@@ -29,7 +29,11 @@ from reference.gpu_check import (
     peers,
     pipelines,
     quantized,
+<<<<<<< HEAD
     recent,
+=======
+    recent_speed,
+>>>>>>> bdb16a9 (Test sinks, pictures and routers, and time gpt-oss and Gemma 4)
     replays,
     sampling,
     sampling_speed,
@@ -70,6 +74,7 @@ _ALONE: dict[str, Callable[[Harness], None]] = {
     "speculation": speculation.run,
     "shards": shards.run,
     "large": large.run,
+    "recent-speed": recent_speed.run,
     "images": images.run,
     "replays": replays.run,
     "budget": budget.run,

@@ -73,7 +73,7 @@ pub fn with_attention(
         .define("SINKS", u8::from(attention.has_sinks))
         .define("WHOLE_PICTURES", u8::from(attention.sees_whole_pictures))
         .define("ROTARY_PAIRS", pairs)
-        .define("ROPE_AXES", u8::from(rope.is_some_and(|rope| !rope.axes.is_empty())))
+        .define("ROPE_AXES", u8::from(model.ropes.iter().any(|rope| !rope.axes.is_empty())))
         .define("LONG_ROPE", u8::from(may_be_long));
     if let Some(scaling) = attention.query_scaling {
         build =

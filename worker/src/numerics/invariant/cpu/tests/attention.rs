@@ -23,18 +23,25 @@ struct Case {
     head_dim: usize,
     window: Option<usize>,
     length: usize,
+    has_sinks: bool,
+    /// The last position that each one sees.
+    last_visible: Option<Vec<usize>>,
 }
 
 fn cases() -> impl Strategy<Value = Case> {
     let windows = prop::option::of(1..300usize);
-    (1..3usize, 1..6usize, 1..75usize, windows, prop_oneof![3 => 1..100usize, 1 => 250..530usize])
-        .prop_map(|(kv_heads, heads_per_kv, head_dim, window, length)| Case {
+    let lengths = prop_oneof![3 => 1..100usize, 1 => 250..530usize];
+    (1..3usize, 1..6usize, 1..75usize, windows, lengths, any::<bool>()).prop_map(
+        |(kv_heads, heads_per_kv, head_dim, window, length, has_sinks)| Case {
             kv_heads,
             heads_per_kv,
             head_dim,
             window,
             length,
-        })
+            has_sinks,
+            last_visible: None,
+        },
+    )
 }
 
 impl Case {
@@ -44,6 +51,10 @@ impl Case {
 
     fn queries(&self) -> Tensor {
         noise::<f32>(1, &[self.length, self.heads().len(), self.head_dim])
+    }
+
+    fn sinks(&self) -> Tensor {
+        noise::<f32>(3, &[self.heads().len()]) * 4
     }
 
     fn cache<E: Element>(&self) -> Tensor {
@@ -82,6 +93,10 @@ impl Case {
                 exponents: None,
             }));
         let queries = select(&self.queries(), spans, heads);
+        let sinks = cut(&self.sinks(), 0, heads);
+        let own =
+            |all: &Vec<usize>| Vec::from_iter(spans.iter().cloned().flatten().map(|it| all[it]));
+        let last_visible = self.last_visible.as_ref().map(own);
         let attention = Attention {
             heads: heads.clone(),
             kv_heads,
@@ -89,8 +104,8 @@ impl Case {
             head_dim,
             window,
             scale: SCALE,
-            sinks: &[],
-            last_visible: None,
+            sinks: if self.has_sinks { elements(&sinks) } else { &[] },
+            last_visible: last_visible.as_deref(),
             queries: elements(&queries),
             stride: heads.len() * head_dim,
         };
@@ -110,8 +125,14 @@ impl Case {
         let cache = exact(&self.cache::<E>());
         let cache = cache.repeat_interleave_self_int(self.heads_per_kv as i64, 1, None);
         let scores = exact(&self.queries()).transpose(0, 1).matmul(&cache.get(0).transpose(1, 2));
-        let visible = scores.ones_like().tril(0).triu(1 - self.window.unwrap_or(1000) as i64);
-        let weights = (scores * f64::from(SCALE) + visible.log()).softmax(-1, None);
+        let visible = scores.ones_like().tril(0);
+        for (position, &last) in self.last_visible.iter().flatten().enumerate() {
+            let _ = visible.select(1, position as i64).narrow(1, 0, last as i64 + 1).fill_(1);
+        }
+        let visible = visible.triu(1 - self.window.unwrap_or(1000) as i64);
+        let weights = (scores * f64::from(SCALE) + visible.log()).exp();
+        let sinks = exact(&self.sinks()).exp().view([-1, 1, 1]) * f64::from(self.has_sinks);
+        let weights = &weights / (weights.sum_dim_intlist(-1, true, None) + sinks);
         let expected = weights.matmul(&cache.get(1)).transpose(0, 1);
         assert_close(&with_best_simd!(|simd| self.whole::<E>(simd)), &expected, 2e-6);
     }
@@ -183,9 +204,39 @@ fn a_span_has_the_bits_of_single_positions() {
         }
     }
     for (heads_per_kv, head_dim, window) in [(1, 128, None), (3, 64, Some(70))] {
-        let case = Case { kv_heads: 1, heads_per_kv, head_dim, window, length: 266 };
+        let case = Case {
+            kv_heads: 1,
+            heads_per_kv,
+            head_dim,
+            window,
+            length: 266,
+            has_sinks: false,
+            last_visible: None,
+        };
         check::<f32>(&case);
         check::<f16>(&case);
         check::<bf16>(&case);
+    }
+}
+
+/// The pictures cross a page and a segment, and one is longer than the window.
+#[test]
+fn a_picture_sees_itself_wherever_the_chunk_starts() {
+    let pictures = [3..9, 50..140, 250..270];
+    let last = |at| pictures.iter().find(|it| it.contains(&at)).map_or(at, |it| it.end - 1);
+    let last_visible = Some((0..300).map(last).collect());
+    let (kv_heads, heads_per_kv, head_dim, length) = (2, 2, 24, 300);
+    let full = Case {
+        kv_heads,
+        heads_per_kv,
+        head_dim,
+        window: None,
+        length,
+        has_sinks: false,
+        last_visible,
+    };
+    for case in [Case { window: Some(70), ..full.clone() }, full] {
+        case.check_against_float64::<f32>();
+        case.check_part::<bf16>(2, &[0..192, 192..300], &(1..3));
     }
 }

@@ -6,6 +6,7 @@ mod linear_attention;
 mod math;
 mod matmul;
 mod packed;
+mod router;
 mod sampler;
 mod support;
 mod thread_pool;

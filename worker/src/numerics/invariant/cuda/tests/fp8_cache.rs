@@ -185,7 +185,7 @@ fn the_fp8_cache_agrees_with_the_cpu() {
     }
     compare::<f16>(&biased(128, 128, Some(70)), 200);
     compare::<bf16>(&biased(256, 64, None), 200);
-    compare::<bf16>(&biased(512, 128, None), 2300);
+    compare::<bf16>(&biased(512, 128, None), 200);
     compare::<f16>(&biased(80, 80, None), 200);
     compare::<bf16>(&biased(10, 6, Some(70)), 200);
     compare::<f32>(&biased(128, 128, None), 200);
