@@ -155,3 +155,75 @@ fn each_family_s_call_is_read_under_its_real_template() {
         deepseek,
     ]);
 }
+
+/// Makes the script's piece with an `@` into this token, which no generation config lists.
+fn rename_marked_piece(model: &Path, token: &str) {
+    let path = model.join("tokenizer.json");
+    let mut tokenizer: Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    let vocab = tokenizer["model"]["vocab"].as_object_mut().unwrap();
+    let piece = vocab.keys().find(|it| it.len() > 1 && it.contains('@')).unwrap().clone();
+    let id = vocab.remove(&piece).unwrap();
+    vocab.insert(token.into(), id);
+    fs::write(path, tokenizer.to_string()).unwrap();
+}
+
+#[test]
+fn harmony_gemma_and_glm_reason_and_call_in_every_api() {
+    let replies = [
+        (
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary\
+             <|message|>Now.<|end|><|start|>assistant<|channel|>commentary to=functions.save \
+             <|constrain|>json<|message|>{\"path\": \"7\"}",
+            "<|call|>",
+        ),
+        (
+            "<|channel>thought\nHm.<channel|>Now.<|tool_call>call:save{path:<|\"|>7<|\"|>}<tool_call|>",
+            "<|tool_response>",
+        ),
+        (
+            "<think>Hm.</think>Now.<tool_call>save<arg_key>path</arg_key><arg_value>7</arg_value>\
+             </tool_call>",
+            "<|observation|>",
+        ),
+    ];
+    let folder = tempfile::tempdir().unwrap();
+    let says = replies.map(|(reply, _)| format!("--says={reply}\t\t\t\t@\t\t\t\tand too much"));
+    python::launch("reference.client.scripted_model").arg(folder.path()).args(says).succeeds();
+    let models = [0, 1, 2].map(|index| format!("{}/{index}", folder.path().display()));
+    for (model, (reply, end)) in models.iter().zip(replies) {
+        // The markers that it mentions decide the format, and the line break starts the script.
+        let template = format!("{{# {reply}{end} #}}{{{{ messages[-1].content ~ '\\n' }}}}");
+        fs::write(Path::new(model).join("chat_template.jinja"), template).unwrap();
+        rename_marked_piece(model.as_ref(), end);
+    }
+    let options = models.iter().flat_map(|model| ["--model", model]);
+    let served = Served::start(Launch::new("serve").on_cpu(1).args(options));
+
+    let arguments = json!({"path": "7"});
+    for model in &models {
+        let mut request = request(model);
+        let expected = json!({"reasoning": "Hm.", "content": "Now.", "calls": [arguments], "finish": "tool_calls"});
+        let whole = served.post(CHAT, &request).json();
+        assert_eq!(essence([&whole["choices"][0]].into_iter(), "message"), expected, "{whole}");
+        request["stream"] = true.into();
+        let events = served.post(CHAT, &request).events();
+        let chunks = events.iter().filter_map(|event| event.pointer("/choices/0"));
+        assert_eq!(essence(chunks, "delta"), expected);
+
+        let schema = &request["tools"][0]["function"]["parameters"];
+        let tools = json!([{"type": "function", "name": "save", "parameters": schema}]);
+        let asked = json!({"model": model, "input": "Save it.", "tools": tools});
+        let output = &served.post("/v1/responses", &asked).json()["output"];
+        let texts = [0, 1].map(|item| &output[item]["content"][0]["text"]);
+        assert_eq!(texts, ["Hm.", "Now."], "{output}");
+        assert_eq!(output[2]["arguments"], r#"{"path": "7"}"#);
+
+        let asked = json!({
+            "model": model, "messages": request["messages"], "max_tokens": 200,
+            "thinking": {"type": "adaptive"}, "tools": [{"name": "save", "input_schema": schema}],
+        });
+        let blocks = &served.post("/v1/messages", &asked).json()["content"];
+        assert_eq!([&blocks[0]["thinking"], &blocks[1]["text"]], ["Hm.", "Now."], "{blocks}");
+        assert_eq!(blocks[2]["input"], arguments);
+    }
+}

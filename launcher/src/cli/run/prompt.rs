@@ -54,7 +54,8 @@ pub fn run(args: &Args, coordinator: &Coordinator, text: &str) -> Result<Finishe
     trace.keep()?;
     log_plan(&llm.model, &devices.machine);
 
-    let (mut stream, mut line_is_open) = (IncrementalDetokenizer::new(tokenizer), false);
+    let mut stream = IncrementalDetokenizer::new(tokenizer).keeping(llm.reasoning_markers());
+    let mut line_is_open = false;
     let outcome = loop {
         match task.next_event() {
             TaskEvent::Tokens(tokens) => {

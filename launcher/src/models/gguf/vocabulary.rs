@@ -15,7 +15,7 @@ const PRE_TOKENIZER: &str = "tokenizer.ggml.pre";
 const TEMPLATE: &str = "tokenizer.chat_template";
 
 /// By llama.cpp's names.
-const PRE_TOKENIZERS: [(&str, PreTokenizer); 13] = [
+const PRE_TOKENIZERS: [(&str, PreTokenizer); 14] = [
     ("gpt-2", PreTokenizer::Gpt2),
     ("smollm", PreTokenizer::SmolLm),
     ("llama-bpe", PreTokenizer::Llama3),
@@ -24,6 +24,7 @@ const PRE_TOKENIZERS: [(&str, PreTokenizer); 13] = [
     ("smaug-bpe", PreTokenizer::Cl100k),
     ("dbrx", PreTokenizer::Cl100k),
     ("gpt-4o", PreTokenizer::O200k),
+    ("glm4", PreTokenizer::Glm4),
     ("tekken", PreTokenizer::Tekken),
     ("pixtral", PreTokenizer::Tekken),
     ("qwen2", PreTokenizer::Qwen2),
@@ -38,7 +39,7 @@ const ROLES: [(&str, &str); 4] = [
     ("pad_token", "padding"),
 ];
 /// A file keeps only one of a model's EOS tokens, so as in llama.cpp the others are known by name.
-const END_TOKENS: [&str; 8] = [
+const END_TOKENS: [&str; 12] = [
     "<|endoftext|>",
     "<|end_of_text|>",
     "<|eot_id|>",
@@ -47,6 +48,10 @@ const END_TOKENS: [&str; 8] = [
     "<|end|>",
     "<end_of_turn>",
     "<eos>",
+    "<turn|>",
+    "<|tool_response>",
+    "<|return|>",
+    "<|call|>",
 ];
 /// Some converters type these and the end tokens as ordinary text, which would then never match.
 const START_TOKENS: [&str; 3] = ["<|im_start|>", "<start_of_turn>", "<bos>"];
@@ -70,6 +75,8 @@ pub enum TokenizerModel {
         /// Two tokens each, with a space between them.
         merges: Vec<String>,
     },
+    /// SentencePiece's tokens with a list of merges, as Gemma 4 has.
+    ListedPieces { merges: Vec<String> },
     SentencePiece {
         /// One for each token. Those of higher scores are merged first.
         scores: Vec<f32>,
@@ -88,6 +95,7 @@ pub enum PreTokenizer {
     Llama3,
     Cl100k,
     O200k,
+    Glm4,
     Tekken,
     Qwen2,
     Qwen35,
@@ -110,7 +118,7 @@ impl Vocabulary {
         let model = tokenizer_model(fields, merges, scores)?;
         let scores = match &model {
             TokenizerModel::SentencePiece { scores, .. } => scores.len(),
-            TokenizerModel::ByteLevel { .. } => tokens.len(),
+            _ => tokens.len(),
         };
         if tokens.is_empty() || [types.len(), scores] != [tokens.len(); 2] {
             let problem = "its tokens, their types or their scores are missing or differ in number";
@@ -133,16 +141,26 @@ impl Vocabulary {
                 end_tokens.extend(Some(id).filter(|id| !end_tokens.contains(id)));
             }
         }
+        // In gpt-oss's format `<|end|>` only ends one of a turn's messages.
+        let is_named = |id: &Token, name| tokens[*id as usize].0 == name;
+        if end_tokens.iter().any(|id| is_named(id, "<|return|>")) {
+            end_tokens.retain(|id| !is_named(id, "<|end|>"));
+        }
         let mut generation_config = sampling_defaults(fields)?;
         generation_config.insert("eos_token_id".into(), end_tokens.into());
 
-        let usually_adds_bos = match model {
-            TokenizerModel::ByteLevel { pre_tokenizer, .. } => pre_tokenizer.is_of_tiktoken(),
-            TokenizerModel::SentencePiece { .. } => true,
+        let adds_bos = |usually| fields.flag("tokenizer.ggml.add_bos_token", usually);
+        let adds_bos = match model {
+            TokenizerModel::ByteLevel { pre_tokenizer, .. } => {
+                adds_bos(matches!(pre_tokenizer, PreTokenizer::Llama3 | PreTokenizer::Tekken))?
+            }
+            TokenizerModel::SentencePiece { .. } => adds_bos(true)?,
+            // Gemma 4 needs it, and its first files say otherwise.
+            TokenizerModel::ListedPieces { .. } => true,
         };
         Ok(Self {
             named: ROLES.iter().filter_map(|&(role, key)| Some((role, id_of(key)?))).collect(),
-            adds_bos: fields.flag("tokenizer.ggml.add_bos_token", usually_adds_bos)?,
+            adds_bos,
             templates: templates(fields),
             model,
             tokens,
@@ -152,10 +170,9 @@ impl Vocabulary {
 }
 
 impl PreTokenizer {
-    /// Llama 3's and Mistral's tokenizers begin with BOS, and take a word that is in the vocabulary
-    /// whole, whether or not merges lead to it.
-    pub fn is_of_tiktoken(self) -> bool {
-        matches!(self, Self::Llama3 | Self::Tekken)
+    /// Whether a word that is in the vocabulary is one token, even if no merges lead to it.
+    pub fn takes_whole_words(self) -> bool {
+        matches!(self, Self::Llama3 | Self::Tekken | Self::Glm4)
     }
 }
 
@@ -186,7 +203,8 @@ fn tokenizer_model(
                 strips_after_markers: architecture == "phi3",
             })
         }
-        _ => Err(fields.unsupported(MODEL, "the tokenizers are gpt2 and llama")),
+        Some("gemma4") => Ok(TokenizerModel::ListedPieces { merges }),
+        _ => Err(fields.unsupported(MODEL, "the tokenizers are gpt2, llama and gemma4")),
     }
 }
 
@@ -251,5 +269,19 @@ mod tests {
         let is_special = vocabulary.tokens.iter().map(|(_, kind)| *kind == TokenKind::Special);
         assert_eq!(Vec::from_iter(is_special), [true, false, true, true]);
         assert_eq!(vocabulary.generation_config["eos_token_id"], json!([0, 3]));
+    }
+
+    #[test]
+    fn the_end_of_a_harmony_message_does_not_end_the_answer() {
+        let metadata = json!({
+            "general.architecture": "gpt-oss", MODEL: "gpt2", PRE_TOKENIZER: "gpt-4o",
+            "tokenizer.ggml.eot_token_id": 0,
+        });
+        for (last, expected) in [("<|return|>", json!([1, 2])), ("a", json!([0, 1]))] {
+            let tokens = ["<|end|>", "<|call|>", last].map(String::from).into();
+            let lists = TokenLists { tokens, merges: vec![], scores: vec![], types: vec![3; 3] };
+            let vocabulary = Vocabulary::new(metadata.as_object().unwrap(), lists).unwrap();
+            assert_eq!(vocabulary.generation_config["eos_token_id"], expected);
+        }
     }
 }

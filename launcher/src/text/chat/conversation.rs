@@ -144,6 +144,15 @@ impl Message {
     }
 }
 
+impl Part {
+    pub fn as_text(&self) -> Option<&str> {
+        match self {
+            Self::Text(text) => Some(text),
+            Self::Image(_) => None,
+        }
+    }
+}
+
 impl Role {
     pub fn name(self) -> &'static str {
         match self {

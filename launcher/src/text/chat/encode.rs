@@ -1,5 +1,7 @@
 //! From a conversation to its prompt, and the grammar and parser of its reply.
 
+use crynux_protocol::job::Token;
+
 use super::grammar::constrain;
 use super::render::{Rendered, render};
 use super::template::Template;
@@ -38,6 +40,7 @@ pub struct ChatPrompt {
     pub prompt: TokenizedPrompt,
     parser: ReplyParser,
     grammar: Option<Grammar>,
+    turn_ends: Vec<Token>,
 }
 
 impl Llm {
@@ -74,7 +77,19 @@ impl Llm {
                 self.grammar_vocabulary().map_err(|error| conversation.grammar_error(error))?;
             constrain(&conversation, may_think, &mut syntax, tokenizer, vocabulary)
         });
-        Ok(ChatPrompt { prompt, grammar: grammar.transpose()?, parser: ReplyParser::new(syntax) })
+        let turn_ends = format.calls.turn_ends.iter().filter_map(|end| tokenizer.token_to_id(end));
+        let (grammar, parser) = (grammar.transpose()?, ReplyParser::new(syntax));
+        Ok(ChatPrompt { prompt, grammar, parser, turn_ends: turn_ends.collect() })
+    }
+
+    /// The special tokens that set a reply's reasoning apart, for showing a reply unparsed. There
+    /// are none until a conversation has been encoded.
+    pub fn reasoning_markers(&self) -> impl Iterator<Item = &'static str> {
+        let think = self.chat_format.get().and_then(|it| Some((it.calls, it.think?)));
+        think.into_iter().flat_map(|(calls, think)| {
+            let headers = calls.separators.iter().copied().filter(|_| !think.answer.is_empty());
+            headers.chain([think.open, think.close])
+        })
     }
 
     /// The job, and the parser for a [`crate::text::reply::ReplyDecoder`].
@@ -85,6 +100,10 @@ impl Llm {
     ) -> Result<(PreparedJob, ReplyParser), PrepareError> {
         let mut prepared = self.prepare(chat.prompt, params)?;
         prepared.grammar = chat.grammar;
+        for token in chat.turn_ends {
+            let eos_tokens = &mut prepared.job.eos_tokens;
+            eos_tokens.extend(Some(token).filter(|token| !eos_tokens.contains(token)));
+        }
         Ok((prepared, chat.parser))
     }
 }

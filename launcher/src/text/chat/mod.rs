@@ -25,3 +25,5 @@ pub use conversation::{
 };
 pub(super) use detect::ChatFormat;
 pub use encode::{ChatPrompt, ConversationError};
+#[cfg(test)]
+pub(super) use tool_text::calls as written_calls;

@@ -10,12 +10,23 @@ pub(super) const TOOL: &str = "weather";
 pub(super) const DESCRIPTION: &str = "Nacala";
 pub(super) const CITY: &str = "Quelimane";
 pub(super) const OTHER_CITY: &str = "Inhambane";
+pub(super) const THOUGHT: &str = "Chimoio";
+pub(super) const REMARK: &str = "Pemba";
 /// Of the length that Mistral's templates demand.
 pub(super) const ID: &str = "call00001";
 
 pub(super) fn tool() -> Tool {
     let city = json!({"type": "string", "description": "Where"});
     let parameters = json!({"type": "object", "properties": {"city": city}, "required": ["city"]});
+    Tool::new(TOOL.into(), Some(DESCRIPTION.into()), Some(parameters))
+}
+
+/// One whose schema has `CITY` only behind a reference.
+pub(super) fn tool_with_reference() -> Tool {
+    let city =
+        json!({"anyOf": [{"$ref": "#/$defs/city"}, {"type": "null"}], "description": "Where"});
+    let definitions = json!({"city": {"type": "string", "enum": [CITY]}});
+    let parameters = json!({"type": "object", "properties": {"city": city}, "$defs": definitions});
     Tool::new(TOOL.into(), Some(DESCRIPTION.into()), Some(parameters))
 }
 
@@ -40,6 +51,13 @@ pub(super) fn history(id: &str, arguments: &[Value], rest: &[Role]) -> Vec<Messa
     history[1].content.clear();
     history[1].calls = arguments.iter().map(call).collect();
     history.iter_mut().filter_map(|it| it.call_id.as_mut()).for_each(|it| *it = id.into());
+    history
+}
+
+/// A question, a call that has reasoning, and its result.
+pub(super) fn reasoned_history() -> Vec<Message> {
+    let mut history = history(ID, &[arguments(CITY)], &[Role::Tool]);
+    history[1].reasoning = Some(THOUGHT.into());
     history
 }
 

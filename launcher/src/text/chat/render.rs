@@ -2,7 +2,7 @@
 
 use super::abilities::Abilities;
 use super::detect::ChatFormat;
-use super::repair::{repair, with_one_system_prompt};
+use super::repair::{repair, with_one_system_prompt, with_plain_schemas};
 use super::template::Template;
 use super::thinking::{self, Prefill};
 use super::{Conversation, Message, Part, ResponseFormat, Tool, ToolChoice, tool_text};
@@ -32,6 +32,7 @@ pub(super) fn render(
     template: Template,
     format: &ChatFormat,
 ) -> Result<Rendered, ChatError> {
+    let template = Template { shape: format.shape, ..template };
     let messages = std::mem::take(&mut conversation.messages);
     let mut messages = with_one_system_prompt(messages, template.encoder.takes_images());
     let continues = conversation.continues_last_message;
@@ -51,10 +52,14 @@ pub(super) fn render(
         let instructions = taught.into_iter().chain(format_instructions(conversation));
         let instructions: Vec<_> = instructions.collect();
         let messages = repair(messages.clone(), &instructions, abilities, format.calls);
-        template.render(&messages, listed, arguments).map(|text| (text, messages))
+        let plain = (!abilities.shows_any_schema).then(|| with_plain_schemas(listed));
+        template
+            .render(&messages, plain.as_deref().unwrap_or(listed), arguments)
+            .map(|text| (text, messages))
     };
     let abilities = if tools.is_empty() { &format.without_tools } else { &format.with_tools };
-    let effort = effort.and_then(|effort| thinking::effort_argument(effort, explicit));
+    let effort = effort
+        .and_then(|effort| thinking::effort_argument(format.efforts.nearest(effort), explicit));
     let outcome = match effort {
         // A template may know only some of the efforts.
         Some(effort) => {
@@ -68,7 +73,7 @@ pub(super) fn render(
 
     let start = thinking::start_reply(&mut text, format, thinks, prefill);
     let may_think = start != ReplyStart::MidAnswer
-        && format.think.is_some_and(|tags| !text.trim_end().ends_with(tags.close));
+        && format.think.is_some_and(|tags| !tags.is_closed_by(&text));
     Ok(Rendered { images: images(messages), text, start, may_think })
 }
 

@@ -4,7 +4,7 @@ use super::detect::ChatFormat;
 use super::{Message, Part, ReasoningEffort, Role};
 use crate::text::prompt::{Entries, Json};
 use crate::text::reply::ReplyStart;
-use crate::text::reply::format::{THINK, ThinkTags};
+use crate::text::reply::format::THINK;
 
 /// Qwen's name, and DeepSeek's.
 const SWITCHES: [&str; 2] = ["enable_thinking", "thinking"];
@@ -40,6 +40,27 @@ pub(super) fn effort_argument(
     (!is_set).then(|| (EFFORT.into(), Json::String(name.into())))
 }
 
+/// The efforts that a model knows.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Efforts {
+    Any,
+    /// gpt-oss's template prints any word, but its model knows none below `low`.
+    FromLow,
+    /// The effort is the template's switch, and it refuses the others.
+    NoneOrHigh,
+}
+
+impl Efforts {
+    pub fn nearest(self, effort: ReasoningEffort) -> ReasoningEffort {
+        use ReasoningEffort::{High, Low, Medium, Minimal, None};
+        match (self, effort) {
+            (Self::FromLow, None | Minimal) => Low,
+            (Self::NoneOrHigh, Minimal | Low | Medium) => High,
+            _ => effort,
+        }
+    }
+}
+
 /// The start of a reply, which the client has written.
 pub(super) struct Prefill {
     reasoning: Option<String>,
@@ -59,9 +80,13 @@ impl Prefill {
         let text = |part| if let Part::Text(text) = part { text } else { String::new() };
         let text: String = last.content.into_iter().map(text).collect();
         let tags = format.think.unwrap_or(&THINK);
-        if let Some(rest) = text.trim_start().strip_prefix(tags.open) {
+        if let Some(rest) = text.trim_start().strip_prefix(tags.opening().trim_end()) {
             let (reasoning, answer) = match rest.split_once(tags.close) {
-                Some((reasoning, answer)) => (reasoning.trim(), Some(answer.trim_start().into())),
+                Some((reasoning, rest)) => {
+                    let header = [tags.around_close[1], tags.answer].concat();
+                    let answer = rest.strip_prefix(&header).unwrap_or(rest);
+                    (reasoning.trim(), Some(answer.trim_start().into()))
+                }
                 None => (rest.trim_start(), None),
             };
             return Some(Self { reasoning: Some(reasoning.into()), answer });
@@ -79,23 +104,24 @@ pub(super) fn start_reply(
     thinks: Option<bool>,
     prefill: Option<Prefill>,
 ) -> ReplyStart {
-    let ThinkTags { open, close, gap } = *format.think.unwrap_or(&THINK);
+    let tags = format.think.unwrap_or(&THINK);
     let (reasoning, answer) = prefill.map_or((None, None), |it| (it.reasoning, it.answer));
-    let mut is_open = prompt.trim_end().ends_with(open);
+    let mut is_open = tags.is_opened_by(prompt);
     // An empty thought is the only way to stop a model that always thinks.
     let skips = thinks == Some(false) && (is_open || (format.always_thinks && answer.is_none()));
-    if !is_open && (reasoning.is_some() || (skips && !prompt.trim_end().ends_with(close))) {
-        prompt.extend([open, gap]);
+    if !is_open && (reasoning.is_some() || (skips && !tags.is_closed_by(prompt))) {
+        *prompt += &tags.opening();
         is_open = true;
     }
     prompt.extend(reasoning.as_deref());
     if is_open && (answer.is_some() || skips) {
-        prompt.extend([gap, close, gap, gap]);
+        *prompt += &tags.closing();
         is_open = false;
     }
-    prompt.extend(answer.as_deref());
+    let answer = answer.filter(|answer| !answer.is_empty());
+    prompt.extend(answer.iter().flat_map(|answer| [tags.answer, answer]));
     match reasoning {
-        _ if answer.is_some_and(|answer| !answer.is_empty()) => ReplyStart::MidAnswer,
+        _ if answer.is_some() => ReplyStart::MidAnswer,
         _ if !is_open => ReplyStart::Fresh,
         Some(reasoning) if !reasoning.is_empty() => ReplyStart::MidReasoning,
         _ => ReplyStart::Reasoning,

@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 
 use super::{Tool, ToolCall};
-use crate::text::reply::format::{CallBody, CallFormat};
+use crate::text::reply::format::{CallBody, CallFormat, ParameterTags, XML_PARAMETERS, harmony};
 
 /// What the system prompt says about the tools.
 pub(super) fn instructions(format: &CallFormat, tools: &[Tool]) -> String {
@@ -18,7 +18,7 @@ pub(super) fn instructions(format: &CallFormat, tools: &[Tool]) -> String {
     )
 }
 
-pub(super) fn calls(format: &CallFormat, calls: &[ToolCall]) -> String {
+pub(in crate::text) fn calls(format: &CallFormat, calls: &[ToolCall]) -> String {
     let call = |it| format.call.around(&body(&format.body, it));
     format.list.around(&calls.iter().map(call).collect::<Vec<_>>().join(format.between_calls))
 }
@@ -28,18 +28,42 @@ fn body(body: &CallBody, ToolCall { name, arguments, .. }: &ToolCall) -> String 
         CallBody::Object { keys } => {
             format!(r#"{{"name": {}, "{}": {}}}"#, json!(name), keys[0], unquoted(arguments))
         }
-        CallBody::Named { before, after } => {
+        CallBody::Named { before, after, .. } => {
             format!("{before}{name}{after}{}", unquoted(arguments))
         }
         CallBody::Xml => {
-            let parameter =
-                |(key, value)| format!("<parameter={key}>\n{}\n</parameter>\n", unquoted(value));
-            let parameters = match arguments.as_object() {
-                Some(all) => all.iter().map(parameter).collect(),
-                None => unquoted(arguments) + "\n",
-            };
-            format!("<function={name}>\n{parameters}</function>")
+            format!("<function={name}>{}</function>", parameters(arguments, &XML_PARAMETERS))
         }
+        CallBody::KeyValue(tags) => format!("{name}{}", parameters(arguments, tags)),
+        CallBody::BareKeys { before, quote } => match arguments.as_str() {
+            Some(broken) => format!("{before}{name}{broken}"),
+            None => format!("{before}{name}{}", with_bare_keys(arguments, quote)),
+        },
+        CallBody::Message => harmony::call_header(name) + &unquoted(arguments),
+    }
+}
+
+/// With the gap that comes before them.
+fn parameters(arguments: &Value, ParameterTags { key, value_end, gap }: &ParameterTags) -> String {
+    let parameter = |(name, value): (&String, _)| {
+        format!("{}{}{value_end}{gap}", key.around(name), unquoted(value))
+    };
+    match arguments.as_object() {
+        Some(all) => format!("{gap}{}", all.iter().map(parameter).collect::<String>()),
+        None => format!("{gap}{}{gap}", unquoted(arguments)),
+    }
+}
+
+fn with_bare_keys(value: &Value, quote: &str) -> String {
+    let write = |value| with_bare_keys(value, quote);
+    match value {
+        Value::String(text) => [quote, text, quote].concat(),
+        Value::Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(write)).join(",")),
+        Value::Object(members) => {
+            let member = |(key, value)| format!("{key}:{}", write(value));
+            format!("{{{}}}", Vec::from_iter(members.iter().map(member)).join(","))
+        }
+        scalar => scalar.to_string(),
     }
 }
 

@@ -17,8 +17,6 @@ pub enum FinishReason {
 }
 
 pub struct ReplyDecoder {
-    /// The special tokens that the parser needs, and that decoding would drop.
-    markers: Vec<(Token, &'static str)>,
     eos_tokens: Vec<Token>,
     /// `None` once the reply has ended.
     text: Option<IncrementalDetokenizer>,
@@ -40,11 +38,9 @@ impl ReplyDecoder {
         stops: Arc<[String]>,
     ) -> Self {
         let parser = parser.unwrap_or_default().with_stops(stops);
-        let special = |marker| Some((tokenizer.special_token(marker)?, marker));
         Self {
-            markers: parser.markers().filter_map(special).collect(),
             eos_tokens: eos_tokens.into(),
-            text: Some(IncrementalDetokenizer::verbatim(tokenizer)),
+            text: Some(IncrementalDetokenizer::verbatim(tokenizer).keeping(parser.markers())),
             calls: 0,
             drops_space: parser.starts_message()
                 && tokenizer.decoder_kind() == DecoderKind::SentencePiece,
@@ -71,10 +67,7 @@ impl ReplyDecoder {
         if self.eos_tokens.contains(&token) {
             return self.end(deltas, ReplyEnd::Eos);
         }
-        let text = match self.markers.iter().find(|marker| marker.0 == token) {
-            Some((_, marker)) => stream.flush() + marker,
-            None => stream.push(token)?,
-        };
+        let text = stream.push(token)?;
         self.parse(&text, &mut deltas);
         match self.parser.is_stopped() {
             true => self.end(deltas, ReplyEnd::StopString),

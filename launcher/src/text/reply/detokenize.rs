@@ -21,6 +21,8 @@ pub struct IncrementalDetokenizer {
     pending_spaces: String,
     started: bool,
     is_verbatim: bool,
+    /// The special tokens that are not skipped.
+    markers: Vec<(Token, &'static str)>,
 }
 
 impl IncrementalDetokenizer {
@@ -33,6 +35,7 @@ impl IncrementalDetokenizer {
             pending_spaces,
             started: false,
             is_verbatim: false,
+            markers: Vec::new(),
         }
     }
 
@@ -41,8 +44,17 @@ impl IncrementalDetokenizer {
         Self { is_verbatim: true, ..Self::new(tokenizer) }
     }
 
+    /// Gives these as text, even where they are special tokens.
+    pub fn keeping(self, markers: impl Iterator<Item = &'static str>) -> Self {
+        let special = |marker| Some((self.tokenizer.special_token(marker)?, marker));
+        Self { markers: markers.filter_map(special).collect(), ..self }
+    }
+
     /// Returns the text that is now certain, which is often none.
     pub fn push(&mut self, token: Token) -> Result<String, TokenizerError> {
+        if let Some(&(_, marker)) = self.markers.iter().find(|marker| marker.0 == token) {
+            return Ok(self.flush() + &self.strip(marker));
+        }
         let Some(piece) = self.tokenizer.non_special_piece(token) else { return Ok(String::new()) };
         let text = match (self.tokenizer.decoder_kind(), fallback_byte(&piece)) {
             (DecoderKind::ByteLevel, _) => {
@@ -64,7 +76,7 @@ impl IncrementalDetokenizer {
     }
 
     /// Returns the bytes that are waiting, so that a special token's text can come after them.
-    pub fn flush(&mut self) -> String {
+    fn flush(&mut self) -> String {
         let text = match self.tokenizer.decoder_kind() {
             DecoderKind::SentencePiece => self.take_byte_run(),
             _ => String::from_utf8_lossy(&mem::take(&mut self.bytes)).into_owned(),

@@ -3,6 +3,7 @@
 use std::mem::take;
 
 use super::ReplySyntax;
+use super::format::CallBody;
 
 /// Limits how much text is buffered for a tag with a name.
 pub(super) const MAX_TAG_BYTES: usize = 256;
@@ -24,6 +25,8 @@ pub(super) enum Tag {
     FunctionEnd,
     Parameter,
     ParameterEnd,
+    /// A marker inside a call's body, which its reader knows by its text.
+    Separator,
 }
 
 #[derive(Clone, Debug)]
@@ -39,6 +42,10 @@ impl Lexeme {
             Self::Char(_) => None,
             Self::Tag(tag, _) => Some(*tag),
         }
+    }
+
+    pub fn is(&self, marker: &str) -> bool {
+        matches!(self, Self::Tag(_, text) if text == marker)
     }
 
     pub fn is_space(&self) -> bool {
@@ -72,6 +79,9 @@ impl Lexer {
         let mut plain = vec![(think.open, Tag::Think), (think.close, Tag::ThinkEnd)];
         plain.extend(calls.openers.iter().map(|&marker| (marker, Tag::ToolCall)));
         plain.extend(calls.closers.iter().map(|&marker| (marker, Tag::ToolCallEnd)));
+        if !matches!(calls.body, CallBody::Named { .. }) {
+            plain.extend(calls.separators.iter().map(|&marker| (marker, Tag::Separator)));
+        }
         plain.extend(XML.into_iter().filter(|_| calls.reads_xml()));
         let named: &[_] = if calls.reads_xml() { &XML_NAMED } else { &[] };
         Self { plain, named, buffer: String::new() }

@@ -9,8 +9,10 @@
 //!   the rest, and `answer` streams the calls that `scanner` finds in that, with the `json` or the
 //!   `xml` reader. Each reads a character or a whole tag at a time, so token boundaries cannot
 //!   change the result.
+//! - `channels` does the parser's work for gpt-oss, whose reply is a series of messages.
 
 mod answer;
+mod channels;
 mod decoder;
 mod detokenize;
 pub mod format;

@@ -3,6 +3,8 @@
 use std::sync::Arc;
 
 use super::answer::AnswerParser;
+use super::channels::ChannelParser;
+use super::format::CallBody;
 use super::reasoning::{ReasoningParser, ReasoningSplit};
 use super::stop_filter::StopFilter;
 use super::{ReplyStart, ReplySyntax};
@@ -57,15 +59,22 @@ pub struct ReplyParser {
     stops: StopFilter,
     /// `None` without tools.
     answer_parser: Option<AnswerParser>,
+    /// Takes the place of the other two, for a reply that is a series of messages.
+    channel_parser: Option<ChannelParser>,
 }
 
 impl ReplyParser {
     pub fn new(syntax: ReplySyntax) -> Self {
         let syntax = Arc::new(syntax);
+        if syntax.calls.body == CallBody::Message {
+            let channel_parser = Some(ChannelParser::new(syntax.clone()));
+            return Self { channel_parser, syntax: Some(syntax), ..Self::default() };
+        }
         Self {
             reasoning_parser: Some(ReasoningParser::new(&syntax)),
             stops: StopFilter::default(),
             answer_parser: (!syntax.tools.is_empty()).then(|| AnswerParser::new(syntax.clone())),
+            channel_parser: None,
             syntax: Some(syntax),
         }
     }
@@ -81,7 +90,9 @@ impl ReplyParser {
 
     /// Whether a stop string, or the only call that is allowed, has ended the reply.
     pub fn is_stopped(&self) -> bool {
-        self.matched_stop().is_some() || self.answer_parser.as_ref().is_some_and(|it| it.is_done)
+        self.matched_stop().is_some()
+            || self.answer_parser.as_ref().is_some_and(|it| it.is_done)
+            || self.channel_parser.as_ref().is_some_and(|it| it.is_done)
     }
 
     /// Whether the reply is a chat's, and continues no text.
@@ -96,6 +107,9 @@ impl ReplyParser {
 
     /// Returns the deltas that `text` makes final.
     pub fn push(&mut self, text: &str) -> Vec<ReplyDelta> {
+        if let Some(channel_parser) = &mut self.channel_parser {
+            return channel_parser.push(text, &mut self.stops);
+        }
         let split = match &mut self.reasoning_parser {
             Some(reasoning_parser) => reasoning_parser.push(text),
             None => ReasoningSplit { answer: text.into(), ..ReasoningSplit::default() },
@@ -106,6 +120,9 @@ impl ReplyParser {
     /// Returns what was buffered, once the reply has ended. A matched stop string overrides
     /// `reason`.
     pub fn finish(&mut self, reason: ReplyEnd) -> Vec<ReplyDelta> {
+        if let Some(mut channel_parser) = self.channel_parser.take() {
+            return channel_parser.finish(reason, &mut self.stops);
+        }
         let split = self
             .reasoning_parser
             .take()

@@ -13,7 +13,9 @@ use super::{ReplyEnd, ReplyStart, ReplySyntax};
 enum ReasoningState {
     /// Before anything but whitespace, where reasoning may still begin.
     Start,
-    /// Just after `<think>`.
+    /// After `<think>`, with this many bytes of the label that follows it.
+    Label(usize),
+    /// Just after those.
     Opened,
     Inside,
     /// Just after `</think>`.
@@ -101,8 +103,9 @@ impl ReasoningParser {
             (ReasoningState::Opened | ReasoningState::Closed, _) if lexeme.is_space() => {}
             (ReasoningState::Start | ReasoningState::Opened, Some(Tag::Think)) => {
                 self.buffer.clear();
-                self.state = ReasoningState::Opened;
+                self.state = ReasoningState::Label(0);
             }
+            (ReasoningState::Label(length), _) => self.read_label(length, lexeme),
             (ReasoningState::Closed, Some(Tag::ThinkEnd)) => {}
             (ReasoningState::Start | ReasoningState::Closed | ReasoningState::Answer, _) => {
                 self.state = ReasoningState::Answer;
@@ -110,6 +113,22 @@ impl ReasoningParser {
                 lexeme.append_to(&mut self.split.answer);
             }
             (ReasoningState::Opened | ReasoningState::Inside, _) => self.read_inside(lexeme),
+        }
+    }
+
+    /// Models leave the label out at times, and what only begins like it is reasoning.
+    fn read_label(&mut self, length: usize, lexeme: &Lexeme) {
+        let (seen, rest) = self.syntax.think.label.trim_end().split_at(length);
+        match *lexeme {
+            Lexeme::Char(character) if rest.starts_with(character) => {
+                self.state = ReasoningState::Label(length + character.len_utf8());
+            }
+            _ => {
+                self.state = ReasoningState::Opened;
+                let unread = if rest.is_empty() { "" } else { seen };
+                unread.chars().for_each(|character| self.read(&Lexeme::Char(character)));
+                self.read(lexeme);
+            }
         }
     }
 

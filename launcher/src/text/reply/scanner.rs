@@ -4,10 +4,10 @@ use std::mem::take;
 use std::sync::Arc;
 
 use super::format::CallBody;
-use super::json::{JsonReader, Opening};
+use super::json::{BareKeysReader, JsonReader, Opening};
 use super::lexer::{Lexeme, Lexer, Tag, name_in};
 use super::tool_call::{ParseOutcome, ParsedCall, PartialCall};
-use super::xml::{ExactXmlReader, XmlReader};
+use super::xml::{ExactXmlReader, KeyValueReader, XmlReader};
 use super::{Constraint, ReplyEnd, ReplySyntax};
 
 pub(super) enum Segment {
@@ -21,6 +21,8 @@ enum Reader {
     Json(JsonReader),
     Xml(XmlReader),
     ExactXml(ExactXmlReader),
+    KeyValue(KeyValueReader),
+    BareKeys(BareKeysReader),
 }
 
 /// What came last, ignoring whitespace.
@@ -60,6 +62,8 @@ impl ToolCallScanner {
         match &self.reader {
             Some(Reader::Json(reader)) => reader.is_in_value(),
             Some(Reader::Xml(reader)) => reader.is_in_value(),
+            Some(Reader::KeyValue(reader)) => reader.is_in_value(),
+            Some(Reader::BareKeys(reader)) => reader.is_in_value(),
             Some(Reader::ExactXml(_)) | None => false,
         }
     }
@@ -70,6 +74,8 @@ impl ToolCallScanner {
             Reader::Json(reader) => reader.partial_call(),
             Reader::Xml(reader) => reader.partial_call(),
             Reader::ExactXml(reader) => Some(reader.partial_call()),
+            Reader::KeyValue(reader) => reader.partial_call(),
+            Reader::BareKeys(reader) => reader.partial_call(),
         }
     }
 
@@ -77,12 +83,14 @@ impl ToolCallScanner {
         let start = self.body.len();
         lexeme.append_to(&mut self.body);
         if self.reader.is_none() {
-            self.reader = self.json_opening(lexeme).map(JsonReader::new).map(Reader::Json);
+            self.reader = self.reader_from(lexeme);
         }
         let outcome = match &mut self.reader {
             Some(Reader::Json(reader)) => reader.read(lexeme, &self.body, start, &self.syntax),
             Some(Reader::Xml(reader)) => reader.read(lexeme, &self.body, start, &self.syntax),
             Some(Reader::ExactXml(reader)) => reader.read(lexeme, &self.body, start, &self.syntax),
+            Some(Reader::KeyValue(reader)) => reader.read(lexeme, &self.body, start, &self.syntax),
+            Some(Reader::BareKeys(reader)) => reader.read(lexeme, &self.body, start, &self.syntax),
             None => return self.read_outside(lexeme, segments),
         };
         if let Some(outcome) = outcome {
@@ -95,6 +103,8 @@ impl ToolCallScanner {
             let outcome = match reader {
                 Reader::Json(reader) => reader.finish(&self.body, reason, &self.syntax),
                 Reader::Xml(reader) => reader.finish(&self.body, reason, &self.syntax),
+                Reader::KeyValue(reader) => reader.finish(&self.body, reason, &self.syntax),
+                Reader::BareKeys(reader) => reader.finish(&self.body, reason, &self.syntax),
                 Reader::ExactXml(_) => ParseOutcome::text(self.body.len()),
             };
             self.apply_outcome(outcome, segments);
@@ -102,13 +112,26 @@ impl ToolCallScanner {
         segments.push(Segment::Text(take(&mut self.opening)));
     }
 
-    /// Why `lexeme` may begin a call with JSON arguments, if it may.
-    fn json_opening(&self, lexeme: &Lexeme) -> Option<Opening> {
-        let (&Lexeme::Char(character), format) = (lexeme, self.syntax.calls) else { return None };
-        if let CallBody::Named { .. } = format.body {
-            let is_name = !character.is_whitespace() && !self.opening.is_empty();
-            return is_name.then_some(Opening::Marker);
+    /// The reader of a call that may begin with this character.
+    fn reader_from(&self, lexeme: &Lexeme) -> Option<Reader> {
+        let &Lexeme::Char(character) = lexeme else { return None };
+        let is_name = !character.is_whitespace() && !self.opening.is_empty();
+        let json = |opening| Reader::Json(JsonReader::new(opening));
+        match self.syntax.calls.body {
+            CallBody::Named { .. } => is_name.then(|| json(Opening::Marker)),
+            CallBody::BareKeys { before, quote } => {
+                is_name.then(|| Reader::BareKeys(BareKeysReader::new(before, quote)))
+            }
+            CallBody::KeyValue(_) if character != '{' => {
+                is_name.then(|| Reader::KeyValue(KeyValueReader::default()))
+            }
+            _ => self.json_opening(character).map(json),
         }
+    }
+
+    /// Why `character` may begin a call that is a JSON object, if it may.
+    fn json_opening(&self, character: char) -> Option<Opening> {
+        let format = self.syntax.calls;
         match character {
             '{' if self.is_wrapped() => Some(Opening::Marker),
             '{' if self.syntax.tools.is_empty() => None,

@@ -2,15 +2,18 @@
 
 use serde_json::{Value, json};
 
-use super::lark::Lark;
+use super::bare_keys::{self, BareKeysWriter};
+use super::lark::{Lark, Rule};
 use super::subschema::Subschemas;
-use super::xml;
+use super::{channels, xml};
 use crate::text::chat::Tool;
 use crate::text::grammar::{GrammarError, json_rule};
 use crate::text::reply::format::{CallBody, CallFormat};
 
 /// Below the longest tag that the parser reads.
 const MAX_NAME_BYTES: usize = 200;
+/// As Mistral's models write it. The client gets one of ours.
+const CALL_ID: &str = "/[a-zA-Z0-9]{9}/";
 
 pub(super) struct CallWriter<'a> {
     format: &'a CallFormat,
@@ -19,62 +22,87 @@ pub(super) struct CallWriter<'a> {
     /// follow both if the call is JSON too.
     competes_with_json: bool,
     subschemas: Subschemas,
+    /// How many tools have rules of their own, whose names must differ.
+    tools: usize,
 }
 
 impl<'a> CallWriter<'a> {
     pub fn new(format: &'a CallFormat, lark: &'a Lark, has_json_answer: bool) -> Self {
         let competes_with_json = has_json_answer && format.is_bare();
-        Self { format, lark, competes_with_json, subschemas: Subschemas::default() }
+        Self { format, lark, competes_with_json, subschemas: Subschemas::default(), tools: 0 }
     }
 
     /// A call whose arguments follow the tool's schema.
-    pub fn enforced(&mut self, tool: &Tool) -> Result<String, GrammarError> {
+    pub fn enforced(&mut self, tool: &Tool) -> Result<Rule, GrammarError> {
+        let Self { format, lark, .. } = *self;
         let schema = object_schema(tool)?;
         // This also checks it, with errors that point into the schema as the client wrote it.
         let rule = json_rule(&schema)?;
-        let arguments = match self.format.body {
-            CallBody::Xml => xml::parameters(&schema, &mut self.subschemas)?,
-            CallBody::Object { keys } if self.competes_with_json => {
-                let wrap = |arguments| call_schema(tool, keys[0], arguments);
-                return json_rule(&self.subschemas.detach(&schema, &schema, wrap)?);
+        let arguments = match (&format.body, format.body.parameter_tags()) {
+            (_, Some(tags)) => {
+                xml::parameters(&schema, format, tags, lark, &mut self.subschemas)?.into()
             }
-            _ => rule,
+            (CallBody::BareKeys { quote, .. }, _) => {
+                self.tools += 1;
+                let subschemas = &mut self.subschemas;
+                BareKeysWriter::new(self.tools, &schema, format, quote, lark, subschemas).write()?
+            }
+            (CallBody::Object { keys }, _) if self.competes_with_json => {
+                let wrap = |arguments| call_schema(tool, keys[0], arguments);
+                return Ok(json_rule(&self.subschemas.detach(&schema, &schema, wrap)?)?.into());
+            }
+            _ => Rule::from(rule),
         };
-        self.with(tool.name(), &arguments)
+        Ok(Rule { expression: self.with(tool.name(), &arguments.expression)?, ..arguments })
     }
 
-    pub fn with_any_arguments(&self, tool: &Tool) -> Result<String, GrammarError> {
+    pub fn with_any_arguments(&self, tool: &Tool) -> Result<Rule, GrammarError> {
         let any = json!({"type": "object"});
-        match self.format.body {
-            CallBody::Xml => self.with(tool.name(), xml::ANY_PARAMETERS),
+        let expression = match self.format.body {
+            CallBody::Xml | CallBody::KeyValue(_) => self.with(tool.name(), xml::ANY_PARAMETERS),
+            CallBody::BareKeys { .. } => self.with(tool.name(), bare_keys::ANY_OBJECT),
             CallBody::Object { keys } if self.competes_with_json => {
                 json_rule(&call_schema(tool, keys[0], any))
             }
             _ => self.with(tool.name(), &json_rule(&any)?),
-        }
+        };
+        expression.map(Rule::from)
     }
 
     fn with(&self, name: &str, arguments: &str) -> Result<String, GrammarError> {
+        let literal = |parts: &[&str]| self.lark.literal(&parts.concat());
         let (before, reserved, after) = match self.format.body {
             CallBody::Object { keys } => {
-                (format!(r#"{{"name": {}, "{}": "#, json!(name), keys[0]), "", "}")
+                (literal(&[&format!(r#"{{"name": {}, "{}": "#, json!(name), keys[0])]), "", "}")
             }
-            CallBody::Named { before, after } => (format!("{before}{name}{after}"), "<[{", ""),
-            CallBody::Xml => (format!("<function={name}>\n"), xml::RESERVED, "</function>"),
+            CallBody::Named { before, id: None, after } => {
+                (literal(&[before, name, after]), "<[{", "")
+            }
+            CallBody::Named { before, id: Some(marker), after } => {
+                let id = format!("({} {CALL_ID})?", literal(&[marker]));
+                (format!("{} {id} {}", literal(&[before, name]), literal(&[after])), "<[{", "")
+            }
+            CallBody::Xml => (literal(&["<function=", name, ">\n"]), xml::RESERVED, "</function>"),
+            CallBody::KeyValue(tags) => (literal(&[name, tags.gap]), "<{", ""),
+            CallBody::BareKeys { before, .. } => (literal(&[before, name]), "<{", ""),
+            CallBody::Message if name.contains(char::is_whitespace) => return Err(unfit(name)),
+            CallBody::Message => (channels::call_header(name, self.lark), "<", ""),
         };
         check_name(name, reserved)?;
-        Ok(format!("{} {arguments} {}", self.lark.literal(&before), self.lark.literal(after)))
+        Ok(format!("{before} {arguments} {}", literal(&[after])))
     }
 }
 
 /// Names are not quoted in every format.
 pub(super) fn check_name(name: &str, reserved: &str) -> Result<(), GrammarError> {
     let is_plain = name == name.trim() && !name.contains(|c| c == '\n' || reserved.contains(c));
-    if is_plain && (1..=MAX_NAME_BYTES).contains(&name.len()) {
-        return Ok(());
-    }
+    let fits = is_plain && (1..=MAX_NAME_BYTES).contains(&name.len());
+    if fits { Ok(()) } else { Err(unfit(name)) }
+}
+
+fn unfit(name: &str) -> GrammarError {
     let shown: String = name.chars().take(MAX_NAME_BYTES).collect();
-    Err(GrammarError::Invalid(format!("this model's calls cannot hold the name {shown:?}")))
+    GrammarError::Invalid(format!("this model's calls cannot hold the name {shown:?}"))
 }
 
 /// Arguments are an object, whether or not the schema says so.

@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use super::call::CallWriter;
-use super::lark::Lark;
+use super::lark::{Lark, Rule};
 use super::reply::ReplyShape;
 use crate::text::chat::{Conversation, ConversationError, Tool};
 use crate::text::grammar::{Grammar, GrammarError, GrammarVocabulary};
@@ -81,14 +81,14 @@ impl Compiler<'_> {
     }
 
     fn attempt(&self, shape: ReplyShape, calls: &[CallRule]) -> Result<Grammar, GrammarError> {
-        let rules: Vec<_> = calls.iter().map(|call| call.rule.as_str()).collect();
+        let rules: Vec<_> = calls.iter().map(|call| &call.rule).collect();
         Grammar::compile(self.vocabulary, &shape.write(&rules, self.syntax, self.lark))
     }
 }
 
 struct CallRule<'t> {
     tool: &'t Tool,
-    rule: String,
+    rule: Rule,
     /// Whether the rule follows the tool's schema, and not just any object.
     is_enforced: bool,
 }

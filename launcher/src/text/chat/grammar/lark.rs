@@ -9,6 +9,22 @@ use crate::text::reply::ReplySyntax;
 /// Any text, for use inside a regex.
 pub(super) const ANY: &str = "(?s:.*)";
 
+/// The terminal that `text_until` needs.
+pub(super) const FREE_TEXT: &str = "FREE_TEXT: /(?s:.+)/";
+
+/// An expression, and the rules that only it refers to.
+#[derive(Default)]
+pub(super) struct Rule {
+    pub expression: String,
+    pub definitions: Vec<String>,
+}
+
+impl From<String> for Rule {
+    fn from(expression: String) -> Self {
+        Self { expression, definitions: Vec::new() }
+    }
+}
+
 pub(super) struct Lark {
     special: Vec<(&'static str, Token)>,
 }
@@ -21,6 +37,21 @@ impl Lark {
 
     pub fn is_special(&self, marker: &str) -> bool {
         self.special.iter().any(|it| it.0 == marker)
+    }
+
+    /// A rule for any text, up to and with the first `end`. The parser sees only text, so a special
+    /// token is one more way to write that.
+    pub fn text_until(&self, name: &str, end: &str) -> String {
+        let special = self.or_special("FREE_TEXT?", end);
+        format!("spelt_{name}[lazy]: /{ANY}/ {}\n{name}: spelt_{name} {special}", quoted(end))
+    }
+
+    /// One more choice for a rule, if the marker is a special token.
+    pub fn or_special(&self, before: &str, marker: &str) -> String {
+        match self.is_special(marker) {
+            true => format!("| {before} {}", self.literal(marker)),
+            false => String::new(),
+        }
     }
 
     /// A sequence that matches `text`, and is empty if that is.

@@ -1,10 +1,13 @@
 //! The grammar of a reply that has a response format, strict tools or a forced call.
 //!
-//! `reply` writes the rules of the whole, `call` those of one tool's call, and `xml` the parameters
-//! of Qwen's XML. `compiler` chooses which schemas are enforced. The parser, told of the constraint,
-//! reads back whatever the rules allow.
+//! `reply` writes the rules of the whole, or `channels` for the harmony format, and `call` those of
+//! one tool's call. Arguments that are not JSON are in `xml` (Qwen and GLM) and `bare_keys` (Gemma).
+//! `compiler` chooses which schemas are enforced. The parser, told of the constraint, reads back
+//! whatever the rules allow.
 
+mod bare_keys;
 mod call;
+mod channels;
 mod compiler;
 mod lark;
 mod reply;

@@ -3,8 +3,8 @@
 //! llguidance's lexer takes the longest match and never goes back, so no two choices may begin with
 //! the same text unless they are single lexemes up to where they part.
 
-use super::lark::{ANY, Lark, quoted};
-use super::xml;
+use super::lark::{ANY, FREE_TEXT, Lark, Rule, quoted};
+use super::{bare_keys, channels, xml};
 use crate::text::reply::format::{CallBody, CallFormat, ThinkTags};
 use crate::text::reply::{ReplyStart, ReplySyntax};
 
@@ -19,12 +19,26 @@ pub(super) struct ReplyShape<'a> {
 
 impl ReplyShape<'_> {
     /// `calls` has the rule of each tool's call.
-    pub fn write(&self, calls: &[&str], syntax: &ReplySyntax, lark: &Lark) -> String {
+    pub fn write(&self, calls: &[&Rule], syntax: &ReplySyntax, lark: &Lark) -> String {
+        let mut rules = match syntax.calls.body {
+            CallBody::Message => channels::rules(self, !calls.is_empty(), syntax.start, lark),
+            _ => self.rules(!calls.is_empty(), syntax, lark),
+        };
+        rules.push(FREE_TEXT.into());
+        if !calls.is_empty() {
+            let expressions = Vec::from_iter(calls.iter().map(|call| call.expression.as_str()));
+            rules.push(format!("call: {}", expressions.join(" | ")));
+            rules.extend(calls.iter().flat_map(|call| call.definitions.clone()));
+        }
+        rules.join("\n")
+    }
+
+    fn rules(&self, has_calls: bool, syntax: &ReplySyntax, lark: &Lark) -> Vec<String> {
         // It is bounded, since a model that is denied its next word may write spaces for ever.
         let mut rules = vec![r"SPACE: /[ \n]{1,4}/".to_owned()];
         let mut answers = Vec::from_iter(self.json.map(String::from));
-        if !calls.is_empty() {
-            rules.extend(self.call_rules(calls, syntax.calls, lark));
+        if has_calls {
+            rules.extend(self.call_rules(syntax.calls, lark));
             let opener = lark.literal(syntax.calls.openers[0]);
             answers.push(format!("SPACE? {opener} calls"));
             answers.extend(syntax.calls.is_bare().then(|| "SPACE? calls".into()));
@@ -41,11 +55,11 @@ impl ReplyShape<'_> {
         };
         rules.extend(thought.into_iter().flat_map(|_| thought_rules(syntax, lark)));
         rules.push(format!("start: {} answer", thought.unwrap_or_default()));
-        rules.join("\n")
+        rules
     }
 
     /// `calls` is all that follows the first opener.
-    fn call_rules(&self, calls: &[&str], format: &CallFormat, lark: &Lark) -> Vec<String> {
+    fn call_rules(&self, format: &CallFormat, lark: &Lark) -> Vec<String> {
         let CallFormat { list, between_calls, call, .. } = format;
         let start = [list.open, call.open].concat();
         let start = start.strip_prefix(format.openers[0]).unwrap_or_default();
@@ -64,11 +78,11 @@ impl ReplyShape<'_> {
             true => String::new(),
             false => format!("({} | {})", lark.literal(&end), lark.literal(&format!("{end}\n"))),
         };
-        let mut rules = vec![
-            format!("calls: {space} {} call {more} {end}", lark.literal(start)),
-            format!("call: {}", calls.join(" | ")),
-        ];
-        rules.extend((format.body == CallBody::Xml).then(xml::shared_rules));
+        let mut rules = vec![format!("calls: {space} {} call {more} {end}", lark.literal(start))];
+        rules.extend(format.body.parameter_tags().map(|tags| xml::shared_rules(tags, lark)));
+        if let CallBody::BareKeys { quote, .. } = format.body {
+            rules.push(bare_keys::shared_rules(quote, lark));
+        }
         rules
     }
 }
@@ -83,7 +97,7 @@ fn text_rules(syntax: &ReplySyntax, lark: &Lark) -> Vec<String> {
         "TEXT: /(?s:.+)/ & ~RESERVED".into(),
         format!("TEXT_AND_OPENER: (/{ANY}/ {}) & ~RESERVED", quoted(opener)),
         "spelt_opener[lazy]: TEXT_AND_OPENER".into(),
-        format!("text_and_opener: spelt_opener {}", or_special("TEXT?", opener, lark)),
+        format!("text_and_opener: spelt_opener {}", lark.or_special("TEXT?", opener)),
     ]
 }
 
@@ -93,21 +107,12 @@ fn thought_rules(syntax: &ReplySyntax, lark: &Lark) -> Vec<String> {
     let special = syntax.calls.markers().filter(|marker| lark.is_special(marker));
     let mentions = match &Vec::from_iter(special.map(|marker| lark.literal(marker)))[..] {
         [] => String::new(),
-        markers => format!("(THOUGHT? ({}))*", markers.join(" | ")),
+        markers => format!("(FREE_TEXT? ({}))*", markers.join(" | ")),
     };
     vec![
         format!("SPELT_OPEN: SPACE? {}", quoted(open)),
-        format!("open_thought: SPELT_OPEN {}", or_special("SPACE?", open, lark)),
-        "THOUGHT: /(?s:.+)/".into(),
-        format!("spelt_thought[lazy]: /{ANY}/ {}", quoted(close)),
-        format!("thought: {mentions} (spelt_thought {})", or_special("THOUGHT?", close, lark)),
+        format!("open_thought: SPELT_OPEN {}", lark.or_special("SPACE?", open)),
+        lark.text_until("closed_thought", close),
+        format!("thought: {mentions} closed_thought"),
     ]
-}
-
-/// The parser sees only text, so a special token is one more way to write its marker.
-fn or_special(before: &str, marker: &str, lark: &Lark) -> String {
-    match lark.is_special(marker) {
-        true => format!("| {before} {}", lark.literal(marker)),
-        false => String::new(),
-    }
 }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use serde_json::{Map, Value};
 
-use crate::text::grammar::GrammarError;
+use crate::text::grammar::{GrammarError, json_rule};
 
 /// For a whole request, since each of many parameters may refer to the same large definition.
 const MAX_COPIED_BYTES: usize = 8 << 20;
@@ -34,8 +34,24 @@ impl Subschemas {
         Ok(schema)
     }
 
+    /// The rule of `part` as JSON.
+    pub fn json(&mut self, part: &Value, root: &Value) -> Result<String, GrammarError> {
+        json_rule(&self.detach(part, root, |schema| schema)?)
+    }
+
+    /// The rule of one of these strings, which may come from a definition.
+    pub fn choice(
+        &mut self,
+        strings: &[&str],
+        rule_of: impl Fn(&str) -> String,
+    ) -> Result<String, GrammarError> {
+        let rules = Vec::from_iter(strings.iter().map(|string| rule_of(string))).join(" | ");
+        self.count_copy(rules.len())?;
+        Ok(format!("({rules})"))
+    }
+
     /// For anything of a definition that goes into a parameter's rule.
-    pub fn count_copy(&mut self, bytes: usize) -> Result<(), GrammarError> {
+    fn count_copy(&mut self, bytes: usize) -> Result<(), GrammarError> {
         self.copied_bytes += bytes;
         if self.copied_bytes > MAX_COPIED_BYTES {
             let unit = "bytes, with a copy of its definitions for each parameter";

@@ -1,17 +1,17 @@
-//! The parameters of a call in Qwen's XML, in the order of their schema.
+//! The parameters of a call in Qwen's XML or GLM's, in the order of their schema.
 
 use serde_json::{Map, Value};
 
 use super::call::check_name;
-use super::lark::{ANY, quoted};
+use super::lark::Lark;
 use super::subschema::Subschemas;
-use crate::text::grammar::{GrammarError, json_rule};
+use crate::text::grammar::GrammarError;
+use crate::text::reply::format::{CallFormat, ParameterTags};
 use crate::text::reply::xml_form::{ValueForm, resolve};
 
 /// What a name cannot hold.
 pub(super) const RESERVED: &str = "<>";
-pub(super) const ANY_PARAMETERS: &str = r#"(ANY_PARAMETER xml_text "\n")*"#;
-const END: &str = "\n</parameter>";
+pub(super) const ANY_PARAMETERS: &str = "any_parameter*";
 /// Rules about the arguments as a whole, which a list of parameters cannot keep.
 const UNSUPPORTED: [&str; 10] = [
     "$ref",
@@ -26,13 +26,17 @@ const UNSUPPORTED: [&str; 10] = [
     "propertyNames",
 ];
 
-pub(super) fn shared_rules() -> String {
-    let parameter = r"ANY_PARAMETER: /<parameter=[^\s<>]{1,60}>\n/";
-    format!("{parameter}\nxml_text[lazy]: /{ANY}/ {}", quoted(END))
+pub(super) fn shared_rules(tags: ParameterTags, lark: &Lark) -> String {
+    let [open, close, gap] = [tags.key.open, tags.key.close, tags.gap].map(|it| lark.literal(it));
+    let text = lark.text_until("xml_text", tags.value_end);
+    format!("any_parameter: {open} /[^\\s<>]{{1,60}}/ {close} xml_text {gap}\n{text}")
 }
 
 pub(super) fn parameters(
     root: &Value,
+    format: &CallFormat,
+    tags: ParameterTags,
+    lark: &Lark,
     subschemas: &mut Subschemas,
 ) -> Result<String, GrammarError> {
     let (schema, none) = (resolve(root), Map::new());
@@ -54,44 +58,32 @@ pub(super) fn parameters(
             Some(Value::Bool(false)) => Ok(String::new()),
             // This is how a tool without parameters is written.
             None if schema.get("properties").is_some() => Ok(String::new()),
-            Some(values) if ValueForm::of(values, root) != ValueForm::Any => {
+            Some(values) if ValueForm::of(values, root, format) != ValueForm::Any => {
                 Err(refusal("additionalProperties", "needs `properties`"))
             }
             _ => Ok(ANY_PARAMETERS.into()),
         };
     }
-    let mut rule = String::new();
+    let (mut rule, end) = (String::new(), tags.value_end);
     for (key, property) in properties {
         let is_required = required.iter().any(|it| it == key);
         if property == false && !is_required {
             continue;
         }
         check_name(key, RESERVED)?;
-        let (open, value) = (format!("<parameter={key}>\n"), value(property, root, subschemas)?);
-        let repeat = if is_required { "" } else { "?" };
-        rule += &format!(r#"({} {value} "\n"){repeat} "#, quoted(&open));
+        let value = match ValueForm::of(property, root, format) {
+            ValueForm::Any | ValueForm::Text { choices: None, .. } => "xml_text".into(),
+            ValueForm::Text { choices: Some(mut choices), is_nullable } => {
+                // The template shows the model earlier calls with Python's literals.
+                choices.extend(["null", "None"].into_iter().filter(|_| is_nullable));
+                subschemas.choice(&choices, |choice| lark.literal(&[choice, end].concat()))?
+            }
+            ValueForm::Json => {
+                format!("{} {}", subschemas.json(property, root)?, lark.literal(end))
+            }
+        };
+        let (open, gap) = (lark.literal(&tags.key.around(key)), lark.literal(tags.gap));
+        rule += &format!("({open} {value} {gap}){} ", if is_required { "" } else { "?" });
     }
     Ok(rule)
-}
-
-/// A value, with its closing tag.
-fn value(
-    schema: &Value,
-    root: &Value,
-    subschemas: &mut Subschemas,
-) -> Result<String, GrammarError> {
-    Ok(match ValueForm::of(schema, root) {
-        ValueForm::Any | ValueForm::Text { choices: None, .. } => "xml_text".into(),
-        ValueForm::Text { choices: Some(mut choices), is_nullable } => {
-            // The template shows the model earlier calls with Python's literals.
-            choices.extend(["null", "None"].into_iter().filter(|_| is_nullable));
-            subschemas.count_copy(choices.iter().map(|choice| choice.len() + END.len()).sum())?;
-            let closed = choices.into_iter().map(|choice| quoted(&format!("{choice}{END}")));
-            format!("({})", closed.collect::<Vec<_>>().join(" | "))
-        }
-        ValueForm::Json => {
-            let rule = json_rule(&subschemas.detach(schema, root, |schema| schema)?)?;
-            format!("{rule} {}", quoted(END))
-        }
-    })
 }

@@ -5,10 +5,10 @@ use std::mem::take;
 
 use serde_json::json;
 
-use super::{append, wrapped};
-use crate::text::chat::abilities::Abilities;
+use super::{append, channels, wrapped};
+use crate::text::chat::abilities::{Abilities, TextBesideCalls};
 use crate::text::chat::{Message, Part, Role, ToolCall, tool_text};
-use crate::text::reply::format::CallFormat;
+use crate::text::reply::format::{CallBody, CallFormat};
 
 /// What Mistral's templates demand.
 const ID_LENGTH: usize = 9;
@@ -19,6 +19,9 @@ pub(super) fn repair(
     format: &CallFormat,
 ) -> Vec<Message> {
     messages.iter_mut().for_each(|message| drop_text_of_broken_calls(message, format));
+    if format.body == CallBody::Message {
+        messages.iter_mut().for_each(channels::remove_headers);
+    }
     sort_results(&mut messages);
     if abilities.writes_calls {
         repair_arguments(&mut messages, abilities);
@@ -28,6 +31,7 @@ pub(super) fn repair(
         if !abilities.takes_parallel_calls {
             messages = one_call_a_turn(messages);
         }
+        messages = move_text_from_calls(messages, abilities.text_beside_calls);
     } else {
         for message in messages.iter_mut().filter(|message| !message.calls.is_empty()) {
             let text = tool_text::calls(format, &message.calls);
@@ -36,7 +40,7 @@ pub(super) fn repair(
             message.calls.retain(|_| abilities.writes_results);
         }
     }
-    if abilities.writes_results { messages } else { write_results(messages, format) }
+    write_results(messages, abilities, format)
 }
 
 /// A stream gives a broken call both as a call and as text, and clients send both back. The call
@@ -137,11 +141,41 @@ fn one_call_a_turn(messages: Vec<Message>) -> Vec<Message> {
     turns
 }
 
-/// Each run of results becomes one message of the user's.
-fn write_results(messages: Vec<Message>, format: &CallFormat) -> Vec<Message> {
+fn move_text_from_calls(messages: Vec<Message>, place: TextBesideCalls) -> Vec<Message> {
+    let mut turns = Vec::new();
+    for mut message in messages {
+        let text = message.content.iter().map(Part::as_text).collect::<Option<String>>();
+        if let Some(text) = text.filter(|_| !message.calls.is_empty()) {
+            if place != TextBesideCalls::Stays {
+                message.content.clear();
+            }
+            match place {
+                _ if text.trim().is_empty() => {}
+                TextBesideCalls::Stays => {}
+                TextBesideCalls::Reasoning => message.add_reasoning(text),
+                TextBesideCalls::OwnMessage => turns.push(Message {
+                    reasoning: message.reasoning.take(),
+                    ..Message::text(Role::Assistant, text)
+                }),
+            }
+        }
+        turns.push(message);
+    }
+    turns
+}
+
+/// Each run of results that the template cannot write becomes one message of the user's.
+fn write_results(
+    messages: Vec<Message>,
+    abilities: &Abilities,
+    format: &CallFormat,
+) -> Vec<Message> {
     let (mut turns, mut follows_result) = (Vec::<Message>::new(), false);
     for message in messages {
-        let is_result = message.role == Role::Tool;
+        let has_call = turns.last().is_some_and(|it| it.role == Role::Tool || !it.calls.is_empty());
+        let is_taken =
+            abilities.writes_results && (has_call || abilities.takes_result_without_call);
+        let is_result = message.role == Role::Tool && !is_taken;
         match turns.last_mut() {
             _ if !is_result => turns.push(message),
             Some(last) if follows_result => {

@@ -5,13 +5,16 @@
 //! its earlier prompts.
 
 mod calls;
+mod channels;
 mod roles;
+mod schemas;
 
 use super::abilities::Abilities;
 use super::{Message, Part};
 use crate::text::reply::format::{CallFormat, Delimiters};
 
 pub(super) use roles::with_one_system_prompt;
+pub(super) use schemas::with_plain_schemas;
 
 /// `instructions` are added to the system prompt.
 pub(super) fn repair(

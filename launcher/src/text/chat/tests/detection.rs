@@ -33,7 +33,10 @@ fn detect(rule: &str, call: &str) -> (&'static CallFormat, bool) {
 #[test]
 fn a_template_that_teaches_or_writes_a_known_format_shows_its_own_tools() {
     let named = "[TOOL_CALLS]{{ call.name }}[ARGS]{{ call.arguments | tojson }}";
-    let rows: [(&str, &str, &CallFormat); 9] = [
+    let rows: [(&str, &str, &CallFormat); 12] = [
+        (GLM_RULE, GLM_CALL, &GLM_4_7),
+        (GLM_RULE, "", &GLM_4_7),
+        (VAGUE_RULE, &GLM_CALL.replace("key><", "key>\n<"), &GLM_4_5),
         (HERMES_RULE, HERMES_CALL, &HERMES),
         (HERMES_RULE, HERMES_OF_TEXT, &HERMES),
         (HERMES_RULE, "", &HERMES),
@@ -52,9 +55,6 @@ fn a_template_that_teaches_or_writes_a_known_format_shows_its_own_tools() {
 #[test]
 fn any_other_is_taught_hermes_format() {
     for (rule, call) in [
-        (GLM_RULE, GLM_CALL),
-        (GLM_RULE, ""),
-        (VAGUE_RULE, GLM_CALL),
         (VAGUE_RULE, PYTHON),
         (VAGUE_RULE, OTHER_KEY),
         (HERMES_RULE, "[CALLS]{{ call | tojson }}"),
@@ -67,7 +67,9 @@ fn any_other_is_taught_hermes_format() {
 
 #[test]
 fn the_vocabulary_decides_where_the_template_says_nothing() {
-    let rows: [(&[&str], &CallFormat, Option<&ThinkTags>); 5] = [
+    let rows: [(&[&str], &CallFormat, Option<&ThinkTags>); 7] = [
+        (&["<|channel|>", "<|message|>", "<|call|>", "<|end|>"], &HARMONY, Some(&HARMONY_THINK)),
+        (&["<|tool_call>", "<tool_call|>", "<|\"|>", "<channel|>"], &GEMMA_4, Some(&GEMMA_THINK)),
         (&[], &HERMES, None),
         (&["<|python_tag|>", "<think>", "</think>"], &HERMES, Some(&THINK)),
         (&["<|tool_call|>", "<|/tool_call|>"], &PHI_4_MINI, None),

@@ -3,7 +3,7 @@
 use super::*;
 use crate::text::reply::format::*;
 
-fn forced(tools: &[Tool]) -> Conversation {
+pub fn forced(tools: &[Tool]) -> Conversation {
     Conversation { tools: tools.into(), tool_choice: ToolChoice::Required, ..Default::default() }
 }
 
@@ -16,9 +16,7 @@ fn counter() -> Tool {
 }
 
 fn each_model() -> impl Iterator<Item = Model> {
-    CALL_FORMATS
-        .into_iter()
-        .flat_map(|calls| [false, true].map(|it| Model::writing(calls, &THINK, it)))
+    CALL_FORMATS.into_iter().flat_map(|calls| [false, true].map(|it| Model::writing(calls, it)))
 }
 
 fn written(model: &Model, calls: &[(&str, Value)]) -> String {
@@ -45,7 +43,7 @@ fn a_response_format_leaves_only_the_thinking_free() {
         ResponseFormat::Schema(json!({"type": "array", "items": {"type": "string"}}));
     let conversation = Conversation { response_format, ..Conversation::default() };
     for is_special in [false, true] {
-        let model = Model::writing(&HERMES, &THINK, is_special);
+        let model = Model::writing(&HERMES, is_special);
         for (start, may_think, text, is_allowed) in [
             (ReplyStart::Fresh, false, r#"["a"]"#, true),
             (ReplyStart::Fresh, false, "[1]", false),
@@ -83,14 +81,23 @@ fn each_choice_allows_its_own_replies_in_every_format() {
         };
         let call = written(&model, std::slice::from_ref(&one));
         // For each of the conversations, whether it allows the reply.
+        let think = model.format.think.unwrap();
+        let (words, json) = ("Words, with {braces}.", r#"{"name": "Bob"}"#);
+        // In the harmony format text is a message, and a call ends the turn.
+        let (end, two) = if think.answer.is_empty() {
+            ("\n".into(), "yy--y")
+        } else {
+            (think.closing(), "-----")
+        };
+        let thought = if think.answer.is_empty() { &call } else { words };
         let replies = [
             (call.clone(), "yyyyy"),
-            (format!("<think>\n{call}</think>\n\n{call}"), "yyyyy"),
+            ([think.opening(), thought.into(), think.closing(), call.clone()].concat(), "yyyyy"),
             (written(&model, std::slice::from_ref(&other)), "yy-yy"),
-            (written(&model, &[one, other]), "yy--y"),
-            (format!("Let me see.\n{marked}{call}"), "y--y-"),
-            ("Words, with {braces}.".into(), "y--y-"),
-            (r#"{"name": "Bob"}"#.into(), if marked.is_empty() { "y--yy" } else { "----y" }),
+            (written(&model, &[one, other]), two),
+            (format!("{}Let me see.{end}{marked}{call}", think.answer), "y--y-"),
+            ([think.answer, words].concat(), "y--y-"),
+            ([think.answer, json].concat(), if marked.is_empty() { "y--yy" } else { "----y" }),
             (format!("{marked}{}", written(&model, &[("count", json!({"n": "a"}))])), "-----"),
             (format!("{marked}{}", written(&model, &[("other", json!({}))])), "-----"),
         ];
@@ -126,7 +133,7 @@ fn xml_strings_have_quotes_only_if_their_schema_has_rules() {
         "size": {"type": "number"},
     });
     let schema = json!({"properties": properties, "$defs": {"mode": {"enum": ["1", "r"]}}});
-    let model = Model::writing(&QWEN_XML, &THINK, false);
+    let model = Model::writing(&QWEN_XML, false);
     let (grammar, parser) =
         model.constrain(&forced(&[strict("f", schema)]), ReplyStart::Fresh, false).unwrap();
     let tags = "a </parameter>\n</function>\n</tool_call>\n<parameter=size>\n";
@@ -159,7 +166,7 @@ fn a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool() {
     let impossible = json!({"type": "integer", "minimum": 2, "maximum": 1});
     let impossible = json!({"properties": {"a": impossible}, "required": ["a"]});
     for calls in [&HERMES, &QWEN_XML] {
-        let model = Model::writing(calls, &THINK, false);
+        let model = Model::writing(calls, false);
         for (schema, cause) in [(&unsupported, "uniqueItems"), (&impossible, "Unsatisfiable")] {
             let constrain =
                 |odd| model.constrain(&forced(&[counter(), odd]), ReplyStart::Fresh, false);
@@ -181,7 +188,7 @@ fn a_schema_that_cannot_be_enforced_is_refused_only_for_a_strict_tool() {
 #[test]
 fn an_error_says_which_parameter_is_at_fault() {
     use ConversationError as Error;
-    let model = Model::writing(&QWEN_XML, &THINK, false);
+    let model = Model::writing(&QWEN_XML, false);
     let error = |it: Conversation, start| model.constrain(&it, start, false).err().unwrap();
     let fresh = |it| error(it, ReplyStart::Fresh);
     let formatted = |schema| Conversation {
@@ -214,7 +221,7 @@ fn a_tool_that_is_not_strict_follows_its_schema_only_in_a_forced_call() {
     let properties = json!({"path": {"type": "string"}, "$text": {"type": "string"}});
     let tools = [counter(), tool("save", json!({"properties": properties}))];
     let arguments = json!({"$text": "a", "path": "7"});
-    for model in [&HERMES, &QWEN_XML].map(|calls| Model::writing(calls, &THINK, false)) {
+    for model in [&HERMES, &QWEN_XML].map(|calls| Model::writing(calls, false)) {
         let tokens = model.tokens(&written(&model, &[("save", arguments.clone())]));
         let (grammar, _) = model.constrain(&forced(&tools), ReplyStart::Fresh, false).unwrap();
         assert!(!grammar.accepts(&tokens));
@@ -228,7 +235,7 @@ fn a_tool_that_is_not_strict_follows_its_schema_only_in_a_forced_call() {
 
 #[test]
 fn xml_allows_any_parameters_where_the_schema_asks_for_them() {
-    let model = Model::writing(&QWEN_XML, &THINK, false);
+    let model = Model::writing(&QWEN_XML, false);
     let tokens = model.tokens(&written(&model, &[("f", json!({"a": 1}))]));
     for (schema, is_allowed) in [
         (json!({"properties": {}, "additionalProperties": true}), true),
@@ -246,7 +253,7 @@ fn xml_parameters_cannot_copy_a_long_choice_without_limit() {
     let properties = (0..100).map(|index| (format!("p{index}"), json!({"$ref": "#/$defs/k"})));
     let definitions = json!({"k": {"const": "k".repeat(100_000)}});
     let schema = json!({"properties": Value::from_iter(properties), "$defs": definitions});
-    let model = Model::writing(&QWEN_XML, &THINK, false);
+    let model = Model::writing(&QWEN_XML, false);
     let outcome = model.constrain(&forced(&[strict("f", schema)]), ReplyStart::Fresh, false);
     assert!(outcome.is_err_and(|error| error.to_string().contains("for each parameter")));
 }

@@ -1,6 +1,8 @@
 //! Tests of prompts and grammars, on a tokenizer with a token for each byte.
 
+mod call_forms;
 mod detection;
+mod families;
 mod grammars;
 mod real_templates;
 mod rendering;
@@ -15,7 +17,7 @@ use super::*;
 use crate::text::grammar::{Grammar, GrammarVocabulary};
 use crate::text::llm::ChatEncoder;
 use crate::text::prompt::{Tokenizer, fixtures};
-use crate::text::reply::format::{CallFormat, ThinkTags};
+use crate::text::reply::format::CallFormat;
 use crate::text::reply::{ReplyDecoder, ReplyDelta, ReplyParser, ReplyStart, ReplySyntax};
 
 /// Shows any role, and knows nothing of tools, as SmolLM2's does.
@@ -35,8 +37,9 @@ impl Model {
         Self { format: ChatFormat::detect(template_of(&tokenizer), &tokenizer), tokenizer }
     }
 
-    /// One that writes these formats, whose markers may be special tokens.
-    fn writing(calls: &'static CallFormat, think: &'static ThinkTags, is_special: bool) -> Self {
+    /// One that writes this format, whose markers may be special tokens.
+    fn writing(calls: &'static CallFormat, is_special: bool) -> Self {
+        let think = calls.usual_think();
         let syntax = ReplySyntax { calls, think, ..ReplySyntax::default() };
         let mut model = Self::new(PLAIN, &Vec::from_iter(syntax.markers().filter(|_| is_special)));
         (model.format.calls, model.format.think) = (calls, Some(think));

@@ -1,7 +1,7 @@
 //! Prompts under small templates, each with one way of its own.
 
 use super::*;
-use crate::text::reply::format::{CALL_FORMATS, THINK};
+use crate::text::reply::format::CALL_FORMATS;
 
 /// Raises unless the user and the assistant take turns, and so for any system message.
 const ALTERNATING: &str = "{% for it in messages %}\
@@ -184,7 +184,7 @@ fn results_are_sorted_only_where_the_ids_allow() {
 #[test]
 fn a_broken_call_that_comes_back_twice_is_shown_once() {
     for format in CALL_FORMATS {
-        let model = Model::writing(format, &THINK, false);
+        let model = Model::writing(format, false);
         let prompt = |text: &str, calls: &[ToolCall]| {
             model.prompt(&[user("q"), Message { calls: calls.into(), ..assistant(text) }], &[])
         };

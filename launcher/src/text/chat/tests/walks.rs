@@ -66,8 +66,9 @@ fn walk(model: &Model, grammar: &Grammar, rng: &mut TestRng) -> Option<Vec<Token
         <parameter=list>\n|</parameter>";
     let whole = tool_text::calls(calls, &[call("", "f", json!({"count": "none"}))]);
     let closing = ["\n</parameter>", "\"", "}", "]", "</function>", think.close];
+    let closing = Vec::from_iter(closing.into_iter().chain(calls.markers()));
     let texts: Vec<&str> = markers.chain(scraps.split('|')).collect();
-    let texts = texts.into_iter().chain([whole.as_str()]).chain(closing);
+    let texts = texts.into_iter().chain([whole.as_str()]).chain(closing.clone());
     let mut scraps: Vec<_> = texts.flat_map(|it| [fixtures::bytes(it), model.tokens(it)]).collect();
     scraps.push(vec![fixtures::EOS]);
     let closing = &scraps[scraps.len() - 2 * closing.len() - 1..];
@@ -97,7 +98,7 @@ fn walk(model: &Model, grammar: &Grammar, rng: &mut TestRng) -> Option<Vec<Token
     None
 }
 
-fn check(calls: &'static CallFormat, think: &'static ThinkTags) {
+fn check(calls: &'static CallFormat) {
     let auto = Conversation { tools: tools(), ..Conversation::default() };
     let answer = json!({"type": "array", "items": {"type": "string"}});
     let keyed = json!({"type": "object", "properties": {"name": {"type": "string"}}, "additionalProperties": false});
@@ -112,7 +113,7 @@ fn check(calls: &'static CallFormat, think: &'static ThinkTags) {
     ];
     let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &[1; 32]);
     let (mut finished, mut with_calls) = (0, 0);
-    for model in [false, true].map(|is_special| Model::writing(calls, think, is_special)) {
+    for model in [false, true].map(|is_special| Model::writing(calls, is_special)) {
         for (conversation, start) in conversations
             .iter()
             .flat_map(|it| [(it, ReplyStart::Fresh), (it, ReplyStart::Reasoning)])
@@ -129,6 +130,8 @@ fn check(calls: &'static CallFormat, think: &'static ThinkTags) {
                     (ToolChoice::Required, _) => {
                         reply.content.is_empty() && !reply.calls.is_empty()
                     }
+                    // Every message of the harmony format has this marker, and its text may too.
+                    (_, ResponseFormat::Text) if calls == &HARMONY => true,
                     (_, ResponseFormat::Text) => !reply.content.contains(calls.openers[0]),
                     _ if reply.calls.is_empty() => {
                         serde_json::from_str::<Value>(&reply.content).is_ok()
@@ -146,7 +149,5 @@ fn check(calls: &'static CallFormat, think: &'static ThinkTags) {
 
 #[test]
 fn the_parser_reads_back_whatever_a_grammar_allows() {
-    for calls in CALL_FORMATS {
-        check(calls, if calls == &MISTRAL_ARGS { &MISTRAL_THINK } else { &THINK });
-    }
+    CALL_FORMATS.into_iter().for_each(check);
 }

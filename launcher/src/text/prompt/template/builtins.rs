@@ -34,6 +34,9 @@ pub fn install(environment: &mut Environment<'static>) {
     environment
         .add_filter("list", |state: &State, value: Value| filters::list(state, iterable(value)?));
     environment.add_filter("join", join);
+    environment.add_filter("upper", |state: &State, value: &Value| {
+        charge_fuel(state, python::to_str(value)?.to_uppercase())
+    });
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_test("sequence", |value: &Value| value.is_undefined() || value.len().is_some());
 }

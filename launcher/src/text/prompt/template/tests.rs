@@ -76,6 +76,7 @@ fn values_and_methods_act_as_in_python() {
             "{{ [none is iterable, 'a' is sequence, x is sequence, 1 is sequence] }}",
             "[False, True, True, False]",
         ),
+        ("{{ ['a', none]|upper }}{{ missing|upper }}{{ 'é'|upper }}", "['A', NONE]É"),
         ("{{ strftime_now('%d %b %Y %-m %f%z %%z') }}", "07 Mar 2025 3 500000 %z"),
         ("a\r\n  {%- generation %}\r\nb\r\n  {% endgeneration -%} c\n", "ab\nc"),
         ("{# {{ ' #}{% raw %}{{ a ~ b }}{% endraw %}{{ '\\'}} ~' }}", "{{ a ~ b }}'}} ~"),

@@ -105,7 +105,9 @@ impl TokenizerClass {
 /// Whether transformers would honour `fix_mistral_regex` for a large vocabulary of this model.
 pub fn may_patch_regex(model: &JsonObject) -> bool {
     text(model, "transformers_version").is_none_or(|version| {
-        version.starts_with("4.") && text(model, "model_type") == Some("mistral")
+        let is_before_5 = version.starts_with("4.")
+            || ["5.0.0.dev", "5.0.0rc"].iter().any(|start| version.starts_with(start));
+        is_before_5 && matches!(text(model, "model_type"), Some("mistral" | "mistral3"))
     })
 }
 

@@ -6,12 +6,11 @@ use tokenizers::models::bpe::{BPE, Merges, Vocab};
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, Result, Tokenizer};
 
-use super::stages::{self, QWEN2_PATTERN, QWEN35_PATTERN, Stages, replace};
+use super::stages::{self, QWEN2_PATTERN, QWEN35_PATTERN, Stages, TEKKEN_PATTERN, replace};
 use crate::models::gguf::{PreTokenizer, TokenKind, TokenizerModel, Vocabulary};
 
 const CL100K_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 const O200K_PATTERN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-const TEKKEN_PATTERN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// No SentencePiece model merges a piece this long, and the search for its merges is quadratic.
 const MAX_PIECE_BYTES: usize = 128;
 /// Phi-3's special tokens that leave the whitespace after them.
@@ -24,12 +23,24 @@ pub fn build(vocabulary: &Vocabulary) -> Result<Tokenizer> {
     let used = tokens.iter().enumerate().rev().filter(|(_, (_, kind))| *kind != TokenKind::Unused);
     let vocab: Vocab = used.map(|(id, (text, _))| (text.clone(), id as Token)).collect();
     let text_of = |role| named.get(role).map(|&id| tokens[id as usize].0.clone());
+    let of_pieces = |vocab, merges| {
+        let bpe = BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(true);
+        text_of("unk_token").into_iter().fold(bpe, |bpe, it| bpe.unk_token(it).fuse_unk(true))
+    };
 
     let (bpe, own_stages, strips) = match model {
         TokenizerModel::ByteLevel { pre_tokenizer, merges } => {
             let merges = listed_merges(merges, &vocab)?;
             let bpe = BPE::builder().vocab_and_merges(vocab, merges);
-            (bpe.ignore_merges(pre_tokenizer.is_of_tiktoken()), byte_level(*pre_tokenizer), false)
+            (
+                bpe.ignore_merges(pre_tokenizer.takes_whole_words()),
+                byte_level(*pre_tokenizer),
+                false,
+            )
+        }
+        TokenizerModel::ListedPieces { merges } => {
+            let merges = listed_merges(merges, &vocab)?;
+            (of_pieces(vocab, merges), sentencepiece(false, false), false)
         }
         TokenizerModel::SentencePiece {
             scores,
@@ -38,10 +49,7 @@ pub fn build(vocabulary: &Vocabulary) -> Result<Tokenizer> {
             strips_after_markers,
         } => {
             let merges = implied_merges(tokens, scores, &vocab);
-            let mut bpe = BPE::builder().vocab_and_merges(vocab, merges).byte_fallback(true);
-            if let Some(unknown) = text_of("unk_token") {
-                bpe = bpe.unk_token(unknown).fuse_unk(true);
-            }
+            let bpe = of_pieces(vocab, merges);
             (bpe, sentencepiece(*adds_space, *adds_space_once), *strips_after_markers)
         }
     };
@@ -97,7 +105,7 @@ fn byte_level(pre_tokenizer: PreTokenizer) -> Stages {
         PreTokenizer::SmolLm => {
             sequence(json!([{"type": "Digits", "individual_digits": true}, bytes()]))
         }
-        PreTokenizer::Llama3 | PreTokenizer::Cl100k => {
+        PreTokenizer::Llama3 | PreTokenizer::Cl100k | PreTokenizer::Glm4 => {
             stages::words_as_bytes(CL100K_PATTERN, false)
         }
         PreTokenizer::O200k => stages::words_as_bytes(O200K_PATTERN, false),

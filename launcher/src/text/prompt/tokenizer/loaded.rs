@@ -10,7 +10,7 @@ use tokenizers::{DecoderWrapper, ModelWrapper};
 use super::build::build;
 use super::config::{TokenizerConfig, processor_template};
 use super::files::{read_text, unreadable};
-use super::{TokenByteDecoder, TokenizerError, TokenizerMode, gguf};
+use super::{TokenByteDecoder, TokenizerError, TokenizerMode, gguf, stages};
 use crate::models::gguf::Vocabulary;
 use crate::text::prompt::{ChatTemplates, JsonObject};
 
@@ -61,9 +61,14 @@ impl Tokenizer {
         let mut settings = TokenizerConfig::load(folder, mode)?;
         let path = folder.join("tokenizer.json");
         let json = read_text(&path)?.ok_or_else(|| TokenizerError::Missing(path.clone()))?;
-        let backend = build(&json, &mut settings).map_err(|error| unreadable(&path, error))?;
-        if settings.patches_regex && backend.get_vocab_size(true) > REGEX_FIX_MIN_VOCAB {
-            return Err(TokenizerError::Unsupported("fix_mistral_regex".into()));
+        let mut backend = build(&json, &mut settings).map_err(|error| unreadable(&path, error))?;
+        if settings.patches_regex
+            && backend.get_vocab_size(true) > REGEX_FIX_MIN_VOCAB
+            && !stages::fix_mistral_regex(&mut backend).map_err(|error| unreadable(&path, error))?
+        {
+            return Err(TokenizerError::Unsupported(
+                "fix_mistral_regex with this pre-tokenizer".into(),
+            ));
         }
         let eos = settings.named.iter().find(|(name, _)| name == "eos_token");
         let is_bpe = matches!(backend.get_model(), ModelWrapper::BPE(_));

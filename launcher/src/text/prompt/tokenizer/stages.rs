@@ -7,6 +7,8 @@ use tokenizers::{DecoderWrapper, NormalizerWrapper, PreTokenizerWrapper, Result,
 pub const QWEN2_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 /// `Qwen3_5Tokenizer` keeps combining marks in their word.
 pub const QWEN35_PATTERN: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
+/// Of Mistral's tokenizers from Nemo on.
+pub const TEKKEN_PATTERN: &str = r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// The normaliser, pre-tokenizer and decoder. Each may be null.
 pub type Stages = [Value; 3];
@@ -28,6 +30,17 @@ pub fn byte_level(prefix_space: bool, use_regex: bool) -> Value {
 pub fn words_as_bytes(pattern: &str, prefix_space: bool) -> Value {
     let words = json!({"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": false});
     json!({"type": "Sequence", "pretokenizers": [words, byte_level(prefix_space, false)]})
+}
+
+/// Corrects a Mistral tokenizer that was converted with another model's regex, as transformers'
+/// `fix_mistral_regex` does. False if it has no regex in the usual place.
+pub fn fix_mistral_regex(tokenizer: &mut Tokenizer) -> Result<bool> {
+    let mut saved = serde_json::to_value(tokenizer.get_pre_tokenizer())?;
+    let Some(first) = saved.pointer_mut("/pretokenizers/0") else { return Ok(false) };
+    *first = words_as_bytes(TEKKEN_PATTERN, false)["pretokenizers"][0].take();
+    let fixed: PreTokenizerWrapper = serde_json::from_str(&saved.to_string())?;
+    tokenizer.with_pre_tokenizer(Some(fixed));
+    Ok(true)
 }
 
 pub fn qwen(pattern: &str, prefix_space: bool) -> Stages {

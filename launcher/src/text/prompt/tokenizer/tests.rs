@@ -31,6 +31,17 @@ fn the_model_type_can_overrule_the_declared_class() {
     assert_eq!(choose("m", "llama", llama()), Some(TokenizerClass::Llama));
     assert_eq!(choose("m", "mistral", llama()), Some(TokenizerClass::AsSaved));
     assert_eq!(choose("m", "qwen2", llama()), Some(TokenizerClass::Qwen2));
+    for (model_type, declared, class) in [
+        ("mistral3", llama(), TokenizerClass::AsSaved),
+        ("glm4_moe", json!("Qwen2Tokenizer"), TokenizerClass::AsSaved),
+        ("gpt_oss", json!("PreTrainedTokenizerFast"), TokenizerClass::AsSaved),
+        ("gemma4", json!("GemmaTokenizer"), TokenizerClass::Gemma),
+        ("gemma4", Value::Null, TokenizerClass::AsSaved),
+        ("qwen3_next", Value::Null, TokenizerClass::Qwen2),
+        ("qwen3_vl_moe", Value::Null, TokenizerClass::Qwen2),
+    ] {
+        assert_eq!(choose_in(V5_19, "m", model_type, declared), Some(class), "{model_type}");
+    }
     assert_eq!(
         choose("m", "qwen3", json!("PreTrainedTokenizerFast")),
         Some(TokenizerClass::AsSaved)
@@ -65,6 +76,39 @@ fn each_class_splits_text_in_its_own_way() {
         plain(&fixtures::sentencepiece(json!({"legacy": true})), "a</s>a"),
         [SPACED_A, EOS, SPACED_A]
     );
+}
+
+#[test]
+fn mistral_s_regex_is_corrected_only_in_files_of_earlier_versions() {
+    let mut file = byte_level_file();
+    file["pre_tokenizer"] = stages::words_as_bytes(r"\d+", false);
+    let vocab = file["model"]["vocab"].as_object_mut().unwrap();
+    vocab.extend((vocab.len()..=100_000).map(|id| (format!("word{id}"), id.into())));
+    for (version, tokens) in [("5.0.0.dev0", bytes("12")), ("5.0.0", vec![261])] {
+        let tokenizer = fixtures::load(&[
+            ("tokenizer.json", file.clone()),
+            ("tokenizer_config.json", json!({"fix_mistral_regex": true})),
+            ("config.json", json!({"model_type": "mistral3", "transformers_version": version})),
+        ]);
+        assert_eq!(plain(&tokenizer, "12"), tokens);
+    }
+}
+
+#[test]
+fn gemma_4_s_gguf_vocabulary_merges_in_the_order_of_its_list() {
+    use crate::models::gguf::{TokenKind, TokenizerModel, Vocabulary};
+    let pieces = ["▁", "a", "b", "▁a", "ab", "<0x21>"];
+    let vocabulary = Vocabulary {
+        model: TokenizerModel::ListedPieces { merges: vec!["a b".into(), "▁ a".into()] },
+        tokens: pieces.map(|piece| (piece.into(), TokenKind::Normal)).into(),
+        named: Default::default(),
+        adds_bos: true,
+        templates: Default::default(),
+        generation_config: Default::default(),
+    };
+    let tokenizer = Tokenizer::of_gguf(&vocabulary, Path::new("a.gguf")).unwrap();
+    assert_eq!(plain(&tokenizer, "a ab a!"), [1, 0, 4, 3, 5]);
+    assert_eq!(tokenizer.decode(&[3, 5]).unwrap(), " a!");
 }
 
 #[test]

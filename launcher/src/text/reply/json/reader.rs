@@ -140,13 +140,13 @@ impl JsonReader {
         if self.end.is_some() {
             return false;
         }
-        if let CallBody::Named { before, after } = syntax.calls.body
+        if let CallBody::Named { before, id, after } = syntax.calls.body
             && self.name.is_none()
         {
             if character != '{' {
                 return at < MAX_TAG_BYTES;
             }
-            let Some(name) = name_in_header(&text[..at], before, after, syntax) else {
+            let Some(name) = name_in_header(&text[..at], before, id, after, syntax) else {
                 return false;
             };
             (self.name, self.arguments_start) = (Some(name.into()), Some(at));
@@ -239,8 +239,8 @@ fn arguments_depth(syntax: &ReplySyntax) -> usize {
 fn keys(syntax: &ReplySyntax) -> &'static [&'static str] {
     match syntax.calls.body {
         CallBody::Object { keys } => keys,
-        CallBody::Xml => &["arguments"],
-        CallBody::Named { .. } => &[],
+        CallBody::Xml | CallBody::KeyValue(_) => &["arguments"],
+        CallBody::Named { .. } | CallBody::BareKeys { .. } | CallBody::Message => &[],
     }
 }
 
@@ -253,14 +253,14 @@ fn is_key(quoted: &str, syntax: &ReplySyntax) -> bool {
 fn name_in_header<'a>(
     header: &'a str,
     before: &str,
+    id: Option<&str>,
     after: &str,
     syntax: &ReplySyntax,
 ) -> Option<&'a str> {
     let header = header.strip_prefix(before).unwrap_or(header).trim();
     let named = header.strip_suffix(after.trim());
-    // Mistral may put the call's id between them.
-    let without_id = |name: &'a str| name.split("[CALL_ID]").next().unwrap_or(name).trim();
-    let name = without_id(named.unwrap_or(header));
+    let name = named.unwrap_or(header);
+    let name = id.and_then(|marker| name.split(marker).next()).unwrap_or(name).trim();
     let is_word = !name.is_empty() && !name.contains(|c: char| c.is_whitespace() || c == '<');
     ((named.is_some() && is_word) || syntax.tool(name).is_some()).then_some(name)
 }

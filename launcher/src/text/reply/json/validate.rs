@@ -26,7 +26,7 @@ pub(super) fn call(object: &str, keys: &[&str]) -> Option<ParsedCall> {
     Some(ParsedCall { name: name.into(), arguments: arguments.into() })
 }
 
-pub(super) fn is_arguments(text: &str) -> bool {
+pub(in crate::text::reply) fn is_arguments(text: &str) -> bool {
     serde_json::from_str::<Map<_, _>>(text).is_ok() && members(text).is_some()
 }
 

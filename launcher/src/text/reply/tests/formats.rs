@@ -8,12 +8,12 @@ const ARGUMENTS: &str = r#"{"text": "a [TOOL_CALLS] <|/tool_call|> ``` }", "list
 const R1_CALL: &str =
     "<｜tool▁call▁begin｜>function<｜tool▁sep｜>f\n```json\n@\n```<｜tool▁call▁end｜>";
 
-fn syntax(calls: &'static CallFormat) -> ReplySyntax {
-    ReplySyntax { calls, tools: tools(), ..ReplySyntax::default() }
+pub fn syntax(calls: &'static CallFormat) -> ReplySyntax {
+    ReplySyntax { calls, think: calls.usual_think(), tools: tools(), ..ReplySyntax::default() }
 }
 
 /// Checks too that it makes no difference if the text comes a character at a time.
-fn read(calls: &'static CallFormat, text: &str) -> Vec<Piece> {
+pub fn read(calls: &'static CallFormat, text: &str) -> Vec<Piece> {
     let (parser, text) = (ReplyParser::new(syntax(calls)), text.replace('@', ARGUMENTS));
     let characters: Vec<_> = text.split_inclusive(|_| true).collect();
     let whole = received(parser.clone(), &[&text], ReplyEnd::Eos);
@@ -25,7 +25,11 @@ fn read(calls: &'static CallFormat, text: &str) -> Vec<Piece> {
 fn each_family_s_calls_are_read_and_stream() {
     let r1 = format!("<｜tool▁calls▁begin｜>{R1_CALL}\n{R1_CALL}<｜tool▁calls▁end｜>");
     let v3 = "<｜tool▁call▁begin｜>f<｜tool▁sep｜>@<｜tool▁call▁end｜>";
-    let replies: [(&'static CallFormat, &str); 14] = [
+    let replies: [(&'static CallFormat, &str); 18] = [
+        (&HARMONY, "<|channel|>commentary to=functions.f <|constrain|>json<|message|>@"),
+        (&HARMONY, " to=functions.f<|channel|>commentary json<|message|>@<|call|>"),
+        (&HARMONY, "<|channel|>analysis to=functions.f<|channel|>commentary<|message|>@"),
+        (&GLM_4_5, r#"<tool_call>{"name": "f", "arguments": @}</tool_call>"#),
         (&LLAMA, r#"{"name": "f", "parameters": @}"#),
         (&LLAMA, r#"<|python_tag|>{"type": "function", "name": "f", "parameters": @}"#),
         (&LLAMA, r#"{"name": "f", "parameters": @}; {"name": "f", "arguments": @}"#),
@@ -63,7 +67,7 @@ fn words_and_reasoning_may_come_first() {
     let text = r#"<think>a</think>b <|python_tag|>{"name": "f", "parameters": @}"#;
     assert_eq!(read(&LLAMA, text), expected);
 
-    let parser = ReplyParser::new(ReplySyntax { think: &MISTRAL_THINK, ..syntax(&MISTRAL_ARGS) });
+    let parser = ReplyParser::new(syntax(&MISTRAL_ARGS));
     let parts = ["[THINK]a[/THI", "NK]b[TOOL_CALLS]f[ARGS]", ARGUMENTS];
     assert_eq!(received(parser, &parts, ReplyEnd::Eos), expected);
 }

@@ -1,9 +1,11 @@
 //! Tests of splitting replies into reasoning, content and tool calls.
 
+mod channels;
 mod formats;
 mod properties;
 mod repairs;
 mod streaming;
+mod unquoted;
 
 use serde_json::{Value, json};
 

@@ -6,6 +6,8 @@ use proptest::test_runner::RngSeed;
 
 use super::repairs::xml;
 use super::*;
+use crate::text::chat::{ToolCall, written_calls};
+use crate::text::reply::format::CALL_FORMATS;
 use crate::text::reply::lexer::Lexer;
 use crate::text::reply::scanner::{Segment, ToolCallScanner};
 
@@ -16,6 +18,22 @@ fn answers() -> impl Strategy<Value = String> {
     let calls = [HERMES, XML, &XML[..45], &XML[12..], &XML[44..], &HERMES[..35], &XML[..25]];
     let part = select(tags.split('|').chain(scraps.split('|')).chain(calls).collect::<Vec<_>>());
     prop::collection::vec(part, 0..16).prop_map(|parts| parts.concat())
+}
+
+/// A format, and a text of its markers and of the parts of its calls.
+fn replies() -> impl Strategy<Value = (ReplySyntax, String)> {
+    select(&CALL_FORMATS[..]).prop_flat_map(|calls| {
+        let syntax = formats::syntax(calls);
+        let arguments = json!({"text": "a", "list": [1, {"b": "c"}]});
+        let whole = written_calls(calls, &[ToolCall { id: None, name: "f".into(), arguments }]);
+        let mut parts = vec![whole.clone(), syntax.think.opening(), syntax.think.closing()];
+        let cuts = whole.char_indices().step_by(11).map(|(at, _)| whole.split_at(at));
+        let scraps = cuts.flat_map(<[_; 2]>::from).chain("{|}|\"|\\| |\n|a|é".split('|'));
+        parts.extend(scraps.map(String::from));
+        parts.extend(syntax.markers().chain([syntax.think.answer]).map(String::from));
+        prop::collection::vec(select(parts), 0..10)
+            .prop_map(move |it| (syntax.clone(), it.concat()))
+    })
 }
 
 fn endings() -> impl Strategy<Value = ReplyEnd> {
@@ -42,6 +60,18 @@ proptest! {
         let parser = parser(prompt).with_stops(stops);
         let mut cuts = cuts.into_iter().cycle();
         let parts: Vec<_> = text.split_inclusive(|_| cuts.next().unwrap()).collect();
+        prop_assert_eq!(received(parser.clone(), &parts, reason), received(parser, &[&text], reason));
+    }
+
+    /// `received` also checks that a call's arguments are valid JSON exactly if it is whole.
+    #[test]
+    fn no_format_depends_on_where_its_text_is_cut(
+        (syntax, text) in replies(),
+        stops in prop::collection::vec(select(vec!["é", "a<", ">x"]), 0..2),
+        reason in endings(),
+    ) {
+        let parser = ReplyParser::new(syntax).with_stops(stops.into_iter().map(String::from).collect());
+        let parts: Vec<_> = text.split_inclusive(|_| true).collect();
         prop_assert_eq!(received(parser.clone(), &parts, reason), received(parser, &[&text], reason));
     }
 

@@ -1,8 +1,7 @@
 //! Reads a call that a grammar has constrained, in which `</parameter>` ends a value exactly when
 //! it starts a line.
 
-use super::form::{ValueForm, resolve};
-use super::schema::{Types, parameter_types};
+use super::form::constrained_types;
 use super::writer::ArgumentsWriter;
 use crate::text::reply::ReplySyntax;
 use crate::text::reply::lexer::{Lexeme, Tag, name_in};
@@ -47,7 +46,7 @@ impl ExactXmlReader {
             }
             (None, Some(Tag::Parameter)) => {
                 let key = name_in(&text[start..]);
-                self.writer.open(key, self.types(key, syntax));
+                self.writer.open(key, constrained_types(&self.name, key, syntax));
                 self.value_start = Some(text.len() + "\n".len());
             }
             (None, Some(Tag::FunctionEnd)) => {
@@ -58,18 +57,5 @@ impl ExactXmlReader {
             (None, _) => return Some(ParseOutcome::text(start)),
         }
         None
-    }
-
-    /// What a parameter's text may stand for, unless it is JSON.
-    fn types(&self, key: &str, syntax: &ReplySyntax) -> Option<Types> {
-        let root = syntax.parameters(&self.name);
-        if syntax.tool(&self.name).is_some_and(|tool| tool.is_enforced) {
-            let declared = resolve(root)["properties"].get(key);
-            return declared.map_or(ValueForm::Any, |schema| ValueForm::of(schema, root)).types();
-        }
-        // The text is free, so it may be no more than a string.
-        let mut types = parameter_types(key, root);
-        types.extend((!types.is_empty()).then_some("string"));
-        Some(types)
     }
 }

@@ -2,7 +2,9 @@
 
 use serde_json::Value;
 
-use super::schema::Types;
+use super::schema::{Types, parameter_types};
+use crate::text::reply::ReplySyntax;
+use crate::text::reply::format::CallFormat;
 
 /// Keywords that constrain nothing.
 const ANNOTATIONS: [&str; 9] = [
@@ -31,15 +33,15 @@ pub enum ValueForm<'a> {
 
 impl<'a> ValueForm<'a> {
     /// References point into `root`.
-    pub fn of(schema: &'a Value, root: &'a Value) -> Self {
+    pub fn of(schema: &'a Value, root: &'a Value, format: &CallFormat) -> Self {
         match schema == true || (schema.is_object() && keywords(schema).is_empty()) {
             true => Self::Any,
-            false => Self::as_text(schema, root).unwrap_or(Self::Json),
+            false => Self::as_text(schema, root, format).unwrap_or(Self::Json),
         }
     }
 
     /// What the text may stand for, unless it is JSON.
-    pub(super) fn types(&self) -> Option<Types> {
+    fn types(&self) -> Option<Types> {
         match self {
             Self::Any => Some(Types::new()),
             Self::Text { is_nullable: false, .. } => Some(["string"].into()),
@@ -48,7 +50,10 @@ impl<'a> ValueForm<'a> {
         }
     }
 
-    fn as_text(schema: &'a Value, root: &'a Value) -> Option<Self> {
+    fn as_text(schema: &'a Value, root: &'a Value, format: &CallFormat) -> Option<Self> {
+        let is_plain = |text: &str| {
+            !text.contains('\n') && !format.separators.iter().any(|it| text.contains(it))
+        };
         let (mut choices, mut is_free, mut is_nullable) = (Vec::new(), false, false);
         let mut schemas = vec![schema];
         for _ in 0..MAX_ALTERNATIVES {
@@ -76,7 +81,7 @@ impl<'a> ValueForm<'a> {
             for value in values {
                 match value {
                     Value::Null => is_nullable |= allows("null"),
-                    Value::String(text) if allows("string") && !text.contains('\n') => {
+                    Value::String(text) if allows("string") && is_plain(text) => {
                         choices.push(text.as_str());
                     }
                     _ => return None,
@@ -89,8 +94,21 @@ impl<'a> ValueForm<'a> {
     }
 }
 
+/// What the text of a tool's parameter may stand for under a grammar, unless it is JSON.
+pub(super) fn constrained_types(name: &str, key: &str, syntax: &ReplySyntax) -> Option<Types> {
+    let root = syntax.parameters(name);
+    if syntax.tool(name).is_some_and(|tool| tool.is_enforced) {
+        let declared = resolve(root)["properties"].get(key);
+        return declared.map_or(ValueForm::Any, |it| ValueForm::of(it, root, syntax.calls)).types();
+    }
+    // The text is free, so it may be no more than a string.
+    let mut types = parameter_types(key, root);
+    types.extend((!types.is_empty()).then_some("string"));
+    Some(types)
+}
+
 /// The keywords that constrain, sorted.
-fn keywords(schema: &Value) -> Vec<&str> {
+pub fn keywords(schema: &Value) -> Vec<&str> {
     let keys = schema.as_object().into_iter().flat_map(|all| all.keys()).map(String::as_str);
     let is_ignored = |key: &&str| {
         ANNOTATIONS.contains(key) || ["$defs", "definitions"].contains(key) || key.starts_with("x-")
@@ -106,7 +124,8 @@ pub fn resolve(root: &Value) -> &Value {
     target(root, root).filter(is_reference).unwrap_or(root)
 }
 
-fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
+/// What a `$ref` names.
+pub fn target<'a>(schema: &Value, root: &'a Value) -> Option<&'a Value> {
     root.pointer(schema["$ref"].as_str()?.strip_prefix('#')?)
 }
 

@@ -5,9 +5,12 @@
 //! around it. `reader` finds where a call ends, and `parameters` then splits it. Until then,
 //! `preview` gives what is certain. Under a grammar none of that is needed, and `exact` reads the
 //! call instead.
+//!
+//! `key_value` reads GLM's `<arg_key>` and `<arg_value>`, whose values are typed in the same way.
 
 mod exact;
 pub mod form;
+mod key_value;
 mod parameters;
 mod preview;
 mod reader;
@@ -15,4 +18,5 @@ mod schema;
 mod writer;
 
 pub(super) use exact::ExactXmlReader;
+pub(super) use key_value::KeyValueReader;
 pub(super) use reader::XmlReader;
