@@ -29,11 +29,8 @@ from reference.gpu_check import (
     peers,
     pipelines,
     quantized,
-<<<<<<< HEAD
     recent,
-=======
     recent_speed,
->>>>>>> bdb16a9 (Test sinks, pictures and routers, and time gpt-oss and Gemma 4)
     replays,
     sampling,
     sampling_speed,
