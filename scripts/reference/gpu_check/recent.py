@@ -18,7 +18,7 @@ from reference.shapes import Json
 from reference.tasks import task, write_tasks
 
 _SHARES = {"cuda": 3, "cpu": 1}
-_LETTERS, _VOCAB = b"abc", 320
+_LETTERS, _VOCAB = list(b"abc"), 320
 _COLD: Command = ["--no-prefix-cache", "--chunk-tokens", 4096, "--speculate", "off"]
 _CACHED: Command = ["--chunk-tokens", PAGE, "--speculate", 3]
 
