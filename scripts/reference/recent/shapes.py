@@ -149,7 +149,7 @@ QWEN3_VL_MOE = replace(
 )
 
 NAMES = (*CONFIGS, "qwen3-vl-moe")
-# The first has no plan, and transformers' plan fails on the tied head of the second.
+# The first has no plan, and the second has layers with one KV head.
 WITHOUT_TENSOR_PARALLEL = ("gpt-oss", "gemma4")
 # It is saved with `per_layer_config`, which transformers 5.14 ignores.
 ONLY_FOR_5_19 = "gemma4-unified"
