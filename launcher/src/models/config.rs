@@ -134,6 +134,10 @@ impl ModelConfig {
     /// A vision tower that lacks tensors is left out. transformers fills it with random numbers,
     /// which no text passes through.
     fn fit(mut self, folder: &Path, json: Fields) -> Result<Self, ConfigError> {
+        self.description
+            .vision
+            .iter_mut()
+            .for_each(|it| super::vision::fit_to_processor(it, folder));
         let Ok(files) = self.weight_files(folder) else {
             if !self.is_quantized() {
                 self.predict_formats(Quantization::undeclared(folder, json)?);

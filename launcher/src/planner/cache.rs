@@ -151,12 +151,14 @@ impl CacheRules<'_> {
     }
 
     fn chunk_tokens(&self) -> usize {
-        self.options.chunk_tokens.unwrap_or(match (self.is_cuda, self.is_pipelined) {
+        let wanted = self.options.chunk_tokens.unwrap_or(match (self.is_cuda, self.is_pipelined) {
             (true, false) => CHUNK_TOKENS_ON_CARDS,
             // Stages work at once only on different chunks.
             (true, true) => LEAST_CHUNK_TOKENS_ON_CARDS,
             (false, _) => 256,
-        })
+        });
+        // A chunk starts on a page, and a picture anywhere in that.
+        wanted.max(self.model.whole_picture_tokens().map_or(0, |tokens| tokens + PAGE_TOKENS - 1))
     }
 
     /// Grows the pools together, each by its share and within its limits.

@@ -108,7 +108,7 @@ impl Description {
     /// How a tensor is quantised: every linear module but the head is, a vision tower's too.
     pub fn bitsandbytes_of(&self, TensorSpec { id, shape }: &TensorSpec) -> Option<Bitsandbytes> {
         self.bitsandbytes.filter(|_| match (&self.vision, id.part) {
-            (Some(vision), Part::Vision) => shape.len() == 2 && id.item >= vision.input_tensors(),
+            (Some(vision), Part::Vision) => shape.len() == 2 && vision.is_linear_weight(id.item),
             (_, Part::Router) => {
                 let experts = id.layer.and_then(|layer| self.layers[layer].experts());
                 experts.is_some_and(|it| it.router.is_linear_module()) && !id.bias

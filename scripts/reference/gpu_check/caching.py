@@ -32,6 +32,7 @@ from reference.gpu_check.models import endless
 from reference.modern.shapes import MODERN
 from reference.processes import Command
 from reference.shapes import REAL_HEADS, TINY, Json
+from reference.towers.models import MODELS as TOWERS
 from reference.vision.models import MODELS as VISION
 
 # Every layer of these has a sliding window, so a row never holds more than three pages.
@@ -176,6 +177,7 @@ def _finders(harness: Harness) -> dict[str, Callable[[], Path]]:
     by_maker: list[dict[str, Callable[[], Path]]] = [
         {REAL_HEADS: models.real_heads},
         {f"vision-{name}": partial(made_by, "vision", name) for name in VISION},
+        {f"vision-{name}": partial(made_by, "towers", name) for name in TOWERS},
         {f"modern-{name}": partial(made_by, "modern", name) for name in MODERN},
         {name: partial(models.tiny, name) for name in TINY},
     ]

@@ -9,7 +9,7 @@ from reference.gpu_check.harness import Harness, Outcomes, same_outcomes
 from reference.shapes import HYBRID_LAYERS
 from reference.tasks import write_real_shape_tasks
 
-_MAKERS = ("modern", "vision")
+_MAKERS = ("modern", "vision", "towers")
 # A model takes twelve processes. More at once would hide their start no better.
 _MODELS_AT_ONCE = 3
 # Ranks that share a card take milliseconds for each collective, so several get only this dtype.

@@ -64,7 +64,7 @@ def _write_one_row_tasks(folder: Path, model: Path) -> list[Path]:
     return [path for path in tasks if not path.stem.endswith(("sampled-rows", "beams"))]
 
 
-def _seeing(model: Model) -> Case:
+def seeing(model: Model) -> Case:
     write = partial(vision_folder.write_model, model=model)
     is_qwen3_5 = model.config["model_type"].startswith("qwen3_5")
     return Case(write, model.has_tp_plan, _write_one_row_tasks if is_qwen3_5 else write_model_tasks)
@@ -94,9 +94,9 @@ def _write_ungrouped_hybrid(folder: Path) -> None:
 CASES = {
     **{name: Case(partial(write_model, shape=it), it.has_tp_plan) for name, it in TINY.items()},
     **{name: Case(partial(write_modern_model, name=name)) for name in MODERN},
-    **{f"vision-{name}": _seeing(model) for name, model in MODELS.items()},
+    **{f"vision-{name}": seeing(model) for name, model in MODELS.items()},
     "llama-tied-stored": Case(_write_with_stored_head),
     "qwen3-5-ungrouped": Case(_write_ungrouped_hybrid),
-    "vision-qwen3-5-tied": _seeing(_tied(MODELS["qwen3-5"], declared_by_decoder=False)),
-    "vision-qwen3-5-moe-tied": _seeing(_tied(MODELS["qwen3-5-moe"], declared_by_decoder=True)),
+    "vision-qwen3-5-tied": seeing(_tied(MODELS["qwen3-5"], declared_by_decoder=False)),
+    "vision-qwen3-5-moe-tied": seeing(_tied(MODELS["qwen3-5-moe"], declared_by_decoder=True)),
 }

@@ -21,6 +21,15 @@ _TEMPLATE = (
     "{% endfor %}{% endif %}{{ '<|end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|start|>assistant\\n' }}{% endif %}"
 )
+# These were published before transformers nested their parts as it does now.
+_PUBLISHED_NAMES = {
+    "qwen2_5_vl": {"model.visual.": "visual.", "model.language_model.": "model."},
+    "gemma3": {
+        "model.vision_tower.": "vision_tower.vision_model.",
+        "model.language_model.": "language_model.model.",
+        "model.multi_modal": "multi_modal",
+    },
+}
 
 
 def _write_tokenizer(folder: Path, model: Model) -> None:
@@ -36,25 +45,27 @@ def _write_tokenizer(folder: Path, model: Model) -> None:
 
     settings = read_json(folder / "tokenizer_config.json")
     del settings["chat_template"]
-    write_json(folder / "tokenizer_config.json", settings)
+    write_json(folder / "tokenizer_config.json", settings | model.named_tokens)
     template = _TEMPLATE.replace("PLACEHOLDER", model.placeholder)
     (folder / "chat_template.jinja").write_text(template, encoding="utf-8")
 
 
 def _stored_name(name: str, model: Model) -> str:
-    """Qwen2.5-VL was published before transformers nested its parts."""
-    if model.config["model_type"] != "qwen2_5_vl":
-        return name
-    return name.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
+    for own, published in _PUBLISHED_NAMES.get(model.config["model_type"], {}).items():
+        name = name.replace(own, published)
+    return name
 
 
 def _write_weights(folder: Path, model: Model) -> None:
     factory: Any = AutoModelForImageTextToText
     with torch.device("meta"):
-        parameters = factory.from_config(AutoConfig.from_pretrained(folder)).named_parameters()
+        built = factory.from_config(AutoConfig.from_pretrained(folder))
+    stored = built.state_dict()
+    # The scalars are the bounds of an audio tower, which never runs.
+    buffers = [(name, it) for name, it in built.named_buffers() if name in stored and it.dim()]
     tensors = {
         _stored_name(name, model): random_tensor(name, parameter.shape, torch.float32, "cpu")
-        for name, parameter in parameters
+        for name, parameter in [*built.named_parameters(), *buffers]
     }
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
 

@@ -18,13 +18,15 @@ class Model:
     placeholder: str
     processor: Json = field(default_factory=dict)
     has_tp_plan: bool = True
+    # What the processor asks the tokenizer for, such as `boi_token`.
+    named_tokens: Json = field(default_factory=dict)
 
     @property
     def vocab(self) -> int:
         return int(self.config.get("text_config", self.config)["vocab_size"])
 
 
-_TEXT: Json = {
+TEXT: Json = {
     "vocab_size": VOCAB,
     "hidden_size": 128,
     "intermediate_size": 208,
@@ -36,7 +38,7 @@ _TEXT: Json = {
     "bos_token_id": START,
     "eos_token_id": END,
 }
-_COLOURS = {"image_mean": [0.48, 0.45, 0.41], "image_std": [0.27, 0.26, 0.28]}
+COLOURS = {"image_mean": [0.48, 0.45, 0.41], "image_std": [0.27, 0.26, 0.28]}
 
 
 def _tiled(
@@ -50,7 +52,7 @@ def _tiled(
         "image_token_id": IMAGE_TOKEN,
         "pad_token_id": PAD,
         "scale_factor": merge,
-        "text_config": {**_TEXT, "model_type": "llama"},
+        "text_config": {**TEXT, "model_type": "llama"},
         "vision_config": {
             "hidden_size": 48,
             "intermediate_size": 88,
@@ -68,7 +70,7 @@ def _tiled(
         "max_image_size": {"longest_edge": tile},
         # Bicubic, since the pinned torchvision lacks the usual Lanczos filter.
         "resample": 3,
-        **_COLOURS,
+        **COLOURS,
     }
     places = range(1, across + 1)
     tokens = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
@@ -97,7 +99,7 @@ def _qwen(
             "hidden_size": 48,
             "intermediate_size": 88,
             "num_heads": 2,
-            "out_hidden_size": _TEXT["hidden_size"],
+            "out_hidden_size": TEXT["hidden_size"],
             "patch_size": patch,
             **vision,
         },
@@ -110,7 +112,7 @@ def _qwen(
         "patch_size": patch,
         "temporal_patch_size": 2,
         "merge_size": 2,
-        **_COLOURS,
+        **COLOURS,
     }
     tokens = ["<|image_pad|>", "<|video_pad|>", "<|vision_start|>", "<|vision_end|>"]
     placeholder = "<|vision_start|><|image_pad|><|vision_end|>"
@@ -123,7 +125,7 @@ def _interleaved(sections: list[int], **more: object) -> Json:
 
 
 _HYBRID: Json = {
-    **_TEXT,
+    **TEXT,
     **_interleaved([3, 3, 2], partial_rotary_factor=0.5),
     "head_dim": 32,
     "layer_types": ["linear_attention", "full_attention"] * 2,
@@ -148,14 +150,14 @@ MODELS = {
     "qwen2-5-vl": _qwen(
         "qwen2_5_vl",
         "Qwen2_5_VL",
-        {**_TEXT, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}},
+        {**TEXT, "rope_scaling": {"type": "mrope", "mrope_section": [2, 3, 3]}},
         {"window_size": 36, "fullatt_block_indexes": [1]},
     ),
     "qwen3-vl": _qwen(
         "qwen3_vl",
         "Qwen3VL",
         {
-            "text_config": {**_TEXT, **_interleaved([6, 5, 5]), "head_dim": 32},
+            "text_config": {**TEXT, **_interleaved([6, 5, 5]), "head_dim": 32},
             "tie_word_embeddings": True,
         },
         {"num_position_embeddings": 49, "deepstack_visual_indexes": [0, 2]},

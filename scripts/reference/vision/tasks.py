@@ -40,10 +40,15 @@ _TASKS: _Tasks = {
 
 # With over 4,096 patches, whose heads a CPU rank takes in turn. It is slow, so one model has it.
 _LARGE: _Tasks = {"greedy-large-image": ([image(396, 384)], {})}
+# They follow each other with no text between: square, thin, and with the most tokens of Gemma 4.
+_SHAPES: _Tasks = {
+    "greedy-shapes": ([image(150, 150), image(158, 2), image(3, 140), image(120, 84)], {})
+}
+_MORE_TASKS = {"qwen3-vl": _LARGE, "gemma3": _SHAPES, "gemma4": _SHAPES, "mistral3": _SHAPES}
 
 
 def write_model_tasks(folder: Path, model: Path) -> list[Path]:
-    chosen = _TASKS | (_LARGE if model.name == "qwen3-vl" else {})
+    chosen = _TASKS | _MORE_TASKS.get(model.name, {})
     tasks = {
         f"{dtype}-{name}": {
             **task(model, dtype, "", 7, max_new_tokens=5, **generation),

@@ -22,26 +22,43 @@ impl Tower {
     ) -> Result<()> {
         let scope = ModuleScope::Block(block);
         let attended = attention.attend(group, block, &self.heads(group, scope, hidden)?)?;
-        let _ = hidden.f_add_(&self.matmul(group, scope, Role::AttentionOutput, &attended)?)?;
+        let result = self.matmul(group, scope, Role::AttentionOutput, &attended)?;
         drop(attended);
-        let inner = self.mlp_up(group, scope, hidden)?;
-        let _ = hidden.f_add_(&self.matmul(group, scope, Role::Down, &inner)?)?;
-        Ok(())
+        self.join(scope, Role::AttentionResultNorm, result, hidden)?;
+        let result = self.matmul(group, scope, Role::Down, &self.mlp_up(group, scope, hidden)?)?;
+        self.join(scope, Role::MlpResultNorm, result, hidden)
+    }
+
+    /// Adds a result to the stream, through its norm if it has one.
+    fn join(
+        &self,
+        scope: ModuleScope,
+        norm: Role,
+        result: Tensor,
+        hidden: &mut Tensor,
+    ) -> Result<()> {
+        let result =
+            if self.has(scope, norm) { self.normalize(scope, norm, &result)? } else { result };
+        Ok(hidden.f_add_(&result).map(drop)?)
     }
 
     /// Queries, keys and values.
     fn heads(&self, group: &Group, scope: ModuleScope, hidden: &Tensor) -> Result<Vec<Tensor>> {
-        let normed = normalize(hidden, self.vision.norm, self.module(scope, Role::AttentionNorm)?)?;
+        let normed = self.normalize(scope, Role::AttentionNorm, hidden)?;
         let matmul = |role| self.matmul(group, scope, role, &normed);
         if self.has(scope, Role::QueryKeyValue) {
             return Ok(matmul(Role::QueryKeyValue)?.f_chunk(3, 1)?);
         }
-        [Role::Query, Role::Key, Role::Value].into_iter().map(matmul).collect()
+        let mut qkv = vec![matmul(Role::Query)?, matmul(Role::Key)?, matmul(Role::Value)?];
+        if self.has(scope, Role::QueryNorm) {
+            self.normalize_heads(scope, &mut qkv)?;
+        }
+        Ok(qkv)
     }
 
     /// An MLP, up to its last matmul.
     fn mlp_up(&self, group: &Group, scope: ModuleScope, hidden: &Tensor) -> Result<Tensor> {
-        let normed = normalize(hidden, self.vision.norm, self.module(scope, Role::MlpNorm)?)?;
+        let normed = self.normalize(scope, Role::MlpNorm, hidden)?;
         let matmul = |role| self.matmul(group, scope, role, &normed);
         if !self.has(scope, Role::Gate) {
             return activate(&matmul(Role::Up)?, self.vision.activation);
@@ -58,6 +75,16 @@ impl Tower {
         hidden: &Tensor,
         layout: &PatchLayout,
     ) -> Result<Tensor> {
+        match self.vision.design {
+            TowerKind::Siglip { side } => return self.pool_planes(hidden, side),
+            TowerKind::Gemma4(_) => return self.pool_padded(group, hidden, layout),
+            TowerKind::Pixtral(tower) => {
+                return self.merge_by_channel(group, tower, hidden, layout);
+            }
+            TowerKind::Tiled { .. }
+            | TowerKind::Windowed { .. }
+            | TowerKind::Interpolated { .. } => {}
+        }
         let (merge, width) = (self.vision.merge as i64, self.vision.hidden as i64);
         let scale = self.module(scope, Role::MlpNorm)?;
         // The scale's size says whether it spans a patch or a token.
@@ -77,8 +104,17 @@ impl Tower {
         Ok(tokens.f_index_select(0, &order.f_argsort(0, false)?)?)
     }
 
+    pub(super) fn normalize(
+        &self,
+        scope: ModuleScope,
+        role: Role,
+        input: &Tensor,
+    ) -> Result<Tensor> {
+        normalize(input, self.vision.norm, self.module(scope, role)?)
+    }
+
     /// On the CPU one matmul of a large picture takes seconds, so each is a sign of progress.
-    fn matmul(
+    pub(super) fn matmul(
         &self,
         group: &Group,
         scope: ModuleScope,

@@ -1,7 +1,9 @@
 //! The order in which patches pass through the tower, and which of them see each other.
 //!
-//! A tile's patches go row by row. Otherwise the patches of a token are neighbours, and tokens go
-//! row by row, within each window if there are windows.
+//! In Qwen's towers the patches of a token are neighbours, and tokens go row by row, within each
+//! window if there are windows. In the others patches go row by row.
+
+use std::iter::repeat;
 
 use crynux_protocol::description::{TowerKind, Vision};
 use crynux_protocol::images::Picture;
@@ -9,8 +11,11 @@ use crynux_protocol::images::Picture;
 pub struct PatchLayout {
     /// Each picture's rows and columns of patches.
     pub grids: Vec<[usize; 2]>,
+    /// The side of the squares whose patches are neighbours.
     merge: usize,
     pub windows: Option<Windows>,
+    /// How many patches each picture is padded to.
+    pub padded_length: Option<usize>,
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -22,16 +27,32 @@ pub struct Windows {
 }
 
 impl PatchLayout {
-    pub fn new(vision: &Vision, pictures: &[&Picture]) -> Self {
+    /// A batch is padded as in transformers.
+    pub fn new(vision: &Vision, pictures: &[&Picture], is_batched: bool) -> Self {
         let grids: Vec<_> = pictures.iter().map(|picture| vision.grid(picture)).collect();
         let windows = match vision.design {
             TowerKind::Windowed { window, .. } => Some(Windows::new(&grids, vision.merge, window)),
             _ => None,
         };
-        Self { grids, merge: vision.merge, windows }
+        let (merge, padded_length) = match vision.design {
+            TowerKind::Windowed { .. } | TowerKind::Interpolated { .. } => (vision.merge, None),
+            TowerKind::Gemma4(tower) if is_batched => {
+                (1, Some(tower.max_tokens * vision.merge * vision.merge))
+            }
+            _ => (1, None),
+        };
+        Self { grids, merge, windows, padded_length }
     }
 
-    /// How many patches each picture has.
+    /// The row and column of every picture's patches. Both are -1 for padding.
+    pub fn all_coordinates(&self) -> impl Iterator<Item = [i64; 2]> {
+        self.grids.iter().flat_map(|&grid @ [rows, columns]| {
+            let padded = self.coordinates(grid).chain(repeat([-1; 2]));
+            padded.take(self.padded_length.unwrap_or(rows * columns))
+        })
+    }
+
+    /// How many patches each picture has, without padding.
     pub fn lengths(&self) -> Vec<i64> {
         self.grids.iter().map(|[rows, columns]| (rows * columns) as i64).collect()
     }

@@ -5,9 +5,12 @@
 
 mod attention;
 mod blocks;
+mod gemma;
 mod input;
 mod layout;
+mod pixtral;
 mod positions;
+mod rope;
 mod tower;
 
 pub use tower::Tower;

@@ -22,6 +22,8 @@ pub struct Tower {
     pub(super) device: Device,
     pub(super) kind: Kind,
     pub(super) transformers: Transformers,
+    /// Whether pictures go through together, with the padding and masks that this takes.
+    pub(super) is_batched: bool,
     modules: BTreeMap<(ModuleScope, Role), WeightAndBias>,
     linears: BTreeMap<(ModuleScope, Role), Linear>,
 }
@@ -47,7 +49,7 @@ impl Tower {
             let weight = next()?;
             let bias = module.has_bias.then(&mut next).transpose()?;
             let key = (module.scope, module.role);
-            if weight.dim() == 2 && module.scope != ModuleScope::Input {
+            if module.is_linear() {
                 let matrix = WeightAndBias { weight: weight.f_tr()?, bias };
                 linears.insert(key, quantizer.linear(matrix)?);
             } else {
@@ -55,7 +57,8 @@ impl Tower {
             }
         }
         let (kind, transformers) = (kind_of(plan.dtype), plan.transformers);
-        Ok(Some(Self { vision, device, kind, transformers, modules, linears }))
+        let is_batched = plan.numerics.matches_transformers();
+        Ok(Some(Self { vision, device, kind, transformers, is_batched, modules, linears }))
     }
 
     /// All of a job's pictures in one batch, as transformers encodes them. `images` are the job's,
@@ -106,7 +109,7 @@ impl Tower {
         pictures: &[&Picture],
         levels: &[Vec<f32>; 3],
     ) -> Result<(Tensor, Vec<Tensor>)> {
-        let layout = PatchLayout::new(&self.vision, pictures);
+        let layout = PatchLayout::new(&self.vision, pictures, self.is_batched);
         let mut hidden = self.embed(group, pictures, levels, &layout)?;
         let attention = Attention::new(self, &layout)?;
         let mut deepstack = Vec::new();
@@ -121,6 +124,7 @@ impl Tower {
                 )?);
             }
         }
+        drop(attention);
         Ok((self.merge(group, ModuleScope::Output, &hidden, &layout)?, deepstack))
     }
 

@@ -86,7 +86,9 @@ impl Allocation {
         if let Some(key) = self.key_of_state() {
             self.branches.insert(self.position / PAGE_TOKENS);
             let (pool, window) = (Pool::WindowPages, self.tables[Pool::WindowPages].entries());
-            self.publish_pages(paging, pool, &mut pools[pool], window);
+            // The last may be unfinished.
+            let filled = window.start..self.position / PAGE_TOKENS;
+            self.publish_pages(paging, pool, &mut pools[pool], filled);
             let states = &mut pools[Pool::States];
             if let Some(state) =
                 self.tables[Pool::States].get(0).filter(|_| states.find(&key).is_none())

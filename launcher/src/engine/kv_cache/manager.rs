@@ -210,6 +210,8 @@ impl BlockManager {
     /// What its prompt has filled joins the prefix cache, and the pages behind its window are released.
     pub fn advance(&mut self, id: TaskId, end: usize) {
         let Some(task) = self.tasks.get_mut(&id) else { return };
+        // A chunk starts on a page, so the next repeats a page that this one leaves unfinished.
+        let end = if end < task.prompt_tokens { end / PAGE_TOKENS * PAGE_TOKENS } else { end };
         let filled = std::mem::replace(&mut task.position, end) / PAGE_TOKENS..end / PAGE_TOKENS;
         for pool in [Pool::Pages, Pool::WindowPages] {
             task.publish_pages(&self.paging, pool, &mut self.pools[pool], filled.clone());

@@ -61,6 +61,8 @@ struct PagedState {
     pacing: Pacing,
     timings: Timings,
     vision: Option<Vision>,
+    /// Whether image tokens attend to the later ones of their picture, so no chunk may end in it.
+    keeps_pictures_whole: bool,
     /// How many spans have run to catch up.
     passes: usize,
 }
@@ -74,6 +76,7 @@ impl PagedState {
             timings: Timings::default(),
             passes: 0,
             vision: model.and_then(|model| model.vision.clone()),
+            keeps_pictures_whole: model.and_then(Description::whole_picture_tokens).is_some(),
         })
     }
 

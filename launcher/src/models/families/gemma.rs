@@ -1,4 +1,4 @@
-//! Gemma 3, without its vision tower.
+//! Gemma 3, with and without its vision tower.
 
 use crynux_protocol::description::{Description, Norm, NormKind};
 use serde_json::{Map, Value, json};
@@ -9,7 +9,7 @@ use super::common::{
 use super::registry::{Family, FamilyCompat};
 use super::{llama_like, tensor_names};
 use crate::models::fields::{Fields, MAX_LAYERS, MAX_POSITIONS, Unsupported};
-use crate::models::rope;
+use crate::models::{rope, vision};
 
 pub const GEMMA3_TEXT: Family = Family {
     model_type: "gemma3_text",
@@ -22,7 +22,7 @@ pub const GEMMA3_TEXT: Family = Family {
 pub const GEMMA3: Family = Family {
     model_type: "gemma3",
     architectures: ["Gemma3ForConditionalGeneration", "Gemma3Model"],
-    describe: |config| describe_text_config(config, true, describe),
+    describe: describe_with_tower,
     names: tensor_names::NESTED,
     compat: FamilyCompat {
         differs_on_device_map: Some(
@@ -31,6 +31,12 @@ pub const GEMMA3: Family = Family {
         ..FamilyCompat::NONE
     },
 };
+
+fn describe_with_tower(config: Fields) -> Result<Description, Unsupported> {
+    let mut model = describe_text_config(config, true, describe)?;
+    model.attentions_mut().for_each(|attention| attention.sees_whole_pictures = true);
+    Ok(Description { vision: vision::gemma3(config, &model)?, ..model })
+}
 
 fn describe(config: Fields) -> Result<Description, Unsupported> {
     config.forbid(

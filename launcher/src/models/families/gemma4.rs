@@ -11,7 +11,7 @@ use super::{llama_like, moe, tensor_names};
 use crate::models::fields::{
     Fields, MAX_HEAD_DIM, MAX_HEADS, MAX_INTERMEDIATE, MAX_POSITIONS, Unsupported,
 };
-use crate::models::rope;
+use crate::models::{rope, vision};
 
 const TEXT_COMPAT: FamilyCompat = FamilyCompat { has_per_layer_config: true, ..FamilyCompat::NONE };
 
@@ -26,7 +26,10 @@ pub const GEMMA4_TEXT: Family = Family {
 pub const GEMMA4: Family = Family {
     model_type: "gemma4",
     architectures: ["Gemma4ForConditionalGeneration", "Gemma4Model"],
-    describe: |config| with_placeholders(config, describe),
+    describe: |config| {
+        let model = with_placeholders(config, describe)?;
+        Ok(Description { vision: vision::gemma4(config, &model)?, ..model })
+    },
     names: tensor_names::NESTED,
     compat: FamilyCompat {
         differs_on_device_map: Some(
@@ -60,9 +63,7 @@ fn with_placeholders(
         let token = |id: i64| u32::try_from(id).ok().filter(|&id| (id as usize) < model.vocab);
         let pad = token(own.integer("pad_token_id", 0)?);
         let pad = pad.ok_or_else(|| own.unsupported("pad_token_id", "it must be a token"))?;
-        for (key, default) in
-            [("image_token_id", 258_880), ("audio_token_id", 258_881), ("video_token_id", 258_884)]
-        {
+        for (key, default) in vision::GEMMA4_PLACEHOLDERS {
             let id = config.0.get(key).map_or(Some(default), Value::as_i64).and_then(token);
             model.embedded_as.extend(id.map(|id| (id, pad)));
         }

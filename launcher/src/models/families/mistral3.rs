@@ -7,12 +7,15 @@ use super::common::describe_text_config;
 use super::registry::{Family, FamilyCompat};
 use super::{llama_like, mistral, tensor_names};
 use crate::models::fields::{Fields, Unsupported};
-use crate::models::rope;
+use crate::models::{rope, vision};
 
 pub const MISTRAL3: Family = Family {
     model_type: "mistral3",
     architectures: ["Mistral3ForConditionalGeneration", "Mistral3Model"],
-    describe: |config| describe_text_config(config, true, describe_text),
+    describe: |config| {
+        let model = describe_text_config(config, true, describe_text)?;
+        Ok(Description { vision: Some(vision::mistral3(config, &model)?), ..model })
+    },
     names: tensor_names::NESTED,
     compat: FamilyCompat::NONE,
 };

@@ -59,7 +59,7 @@ pub struct FamilyCompat {
     pub has_per_layer_config: bool,
     /// Whether `auto_map` is ignored, since it names code that is now part of transformers.
     pub ignores_remote_code: bool,
-    /// Why the stock worker gives different results outside tensor parallel.
+    /// Why the stock worker gives different results for text alone, outside tensor parallel.
     pub differs_on_device_map: Option<&'static str>,
     /// Whether transformers 5.19 repeats each patch, and not each image, for several rows.
     pub mixes_up_repeated_images: bool,

@@ -131,7 +131,12 @@ impl TensorLocator<'_> {
                 let prefixes = vec!["", names.prefixes[0], "language_model."];
                 (prefixes, vec![whole("lm_head.weight".into())])
             }
-            Part::Vision => (vec!["model.", ""], vec![whole(tower[item].clone())]),
+            Part::Vision => {
+                // transformers has since dropped a level from the names of Gemma 3's tower.
+                let (name, level) = (&tower[item], "tower.vision_model.");
+                let shorter = name.contains(level).then(|| name.replace(level, "tower."));
+                (vec!["model.", ""], [name.clone()].into_iter().chain(shorter).map(whole).collect())
+            }
             _ => {
                 let unfused = self.unfused_names(tensor.id).map(whole);
                 let mut sources = match fused(model, tensor) {

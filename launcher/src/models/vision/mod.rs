@@ -1,5 +1,7 @@
 //! Reads each vision tower's `vision_config` into a description, with the defaults of transformers.
 
+mod gemma;
+mod pixtral;
 #[cfg(test)]
 mod tests;
 mod tower;
@@ -7,14 +9,16 @@ mod tower;
 use crynux_protocol::description::{Description, NormKind, TowerKind, Vision};
 use serde_json::json;
 
-use self::tower::{MAX_PIXELS, MAX_SIDE, TowerSchema, blocks, describe};
+pub use self::gemma::{GEMMA4_PLACEHOLDERS, fit_to_processor, gemma3, gemma4};
+pub use self::pixtral::mistral3;
+use self::tower::{KEYS, MAX_PIXELS, MAX_SIDE, TowerSchema, blocks, describe};
 use super::fields::{Fields, MAX_POSITIONS, Unsupported};
 
 /// The tower of Idefics3 and SmolVLM.
 pub fn idefics3(config: Fields, text: &Description) -> Result<Vision, Unsupported> {
     let schema = TowerSchema {
         image_token: 128_257,
-        keys: ["num_hidden_layers", "num_attention_heads", "num_channels"],
+        keys: KEYS,
         defaults: json!({"intermediate_size": 3072, "num_hidden_layers": 12, "patch_size": 32}),
     };
     let merge = config.size("scale_factor", 2, MAX_SIDE)?;
@@ -48,7 +52,7 @@ pub fn qwen2_5_vl(config: Fields, text: &Description) -> Result<Vision, Unsuppor
     })
 }
 
-/// The tower of Qwen3-VL, and of Qwen3.5, which has no DeepStack features.
+/// The tower of Qwen3-VL, dense or with experts, and of Qwen3.5, which has no DeepStack features.
 pub fn qwen3_vl(config: Fields, text: &Description) -> Result<Vision, Unsupported> {
     const DEEPSTACK: &str = "deepstack_visual_indexes";
     let has_deepstack = config.text("model_type", None)?.starts_with("qwen3_vl");
@@ -74,7 +78,7 @@ pub fn qwen3_vl(config: Fields, text: &Description) -> Result<Vision, Unsupporte
     })
 }
 
-const QWEN_KEYS: [&str; 3] = ["depth", "num_heads", "in_channels"];
+const QWEN_KEYS: [&str; 4] = ["depth", "num_heads", "in_channels", "hidden_act"];
 
 fn read_qwen_merger(tower: Fields, vision: &mut Vision) -> Result<(), Unsupported> {
     if tower.integer("out_hidden_size", 3584)? != vision.output as i64 {

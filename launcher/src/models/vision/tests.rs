@@ -13,6 +13,11 @@ fn tower(model_type: &str, vision: Value, more: Value) -> Result<Vision, String>
             "rope_scaling": {"rope_type": "default", "mrope_section": [16, 24, 24]}},
         "vision_config": vision,
     });
+    if ["gemma3", "gemma4", "mistral3"].contains(&model_type) {
+        config["text_config"] = json!({
+            "hidden_size": 3584, "vocab_size": 262_208, "hidden_size_per_layer_input": 0,
+        });
+    }
     let config = config.as_object_mut().unwrap();
     config.extend(more.as_object().unwrap().clone());
     let model = ModelConfig::from_json(config).map_err(|error| error.to_string())?;
@@ -37,6 +42,20 @@ fn absent_keys_mean_what_they_do_in_transformers() {
     }
 }
 
+/// The counts are those of transformers' towers and projectors.
+#[test]
+fn the_towers_of_gemma_and_mistral_have_transformers_defaults() {
+    let gemma3 = json!({"image_size": 256, "vision_use_head": false});
+    for (model_type, vision, count) in [
+        ("gemma3", gemma3, 88_596_480),
+        ("gemma4", json!({"standardize": true}), 170_118_656),
+        ("mistral3", json!({}), 424_200_192),
+    ] {
+        let vision = tower(model_type, vision, json!({})).unwrap();
+        assert_eq!(parameters(&vision), count, "{model_type}");
+    }
+}
+
 #[test]
 fn a_bad_tower_is_refused_by_its_key() {
     for (model_type, key, value) in [
@@ -54,6 +73,11 @@ fn a_bad_tower_is_refused_by_its_key() {
         ("qwen3_vl", "hidden_size", json!(1100)),
         ("qwen3_5", "num_position_embeddings", json!(2000)),
         ("qwen3_5", "depth", json!(0)),
+        ("gemma3", "image_size", json!(224)),
+        ("gemma4", "use_clipped_linears", json!(true)),
+        ("gemma4", "num_key_value_heads", json!(4)),
+        ("gemma4", "pooling_kernel_size", json!(1)),
+        ("mistral3", "model_type", json!("siglip_vision_model")),
         ("qwen3_5_moe", "spatial_merge_size", Value::Null),
     ] {
         let error = tower(model_type, json!({key: value}), json!({})).unwrap_err();

@@ -17,14 +17,18 @@ const MAX_PATCH: usize = 256;
 const HEAD_MULTIPLE: usize = 8;
 const MAX_HEAD_DIM: usize = 256;
 
-const SECTION: &str = "vision_config";
+pub const SECTION: &str = "vision_config";
+
+/// The usual [`TowerSchema::keys`].
+pub const KEYS: [&str; 4] =
+    ["num_hidden_layers", "num_attention_heads", "num_channels", "hidden_act"];
 
 /// A family's key names and defaults.
 pub struct TowerSchema {
-    /// The default of `image_token_id`.
+    /// The default of `image_token_id`, which older families call `image_token_index`.
     pub image_token: i64,
-    /// The keys for the numbers of blocks, heads and colour channels.
-    pub keys: [&'static str; 3],
+    /// The keys for the numbers of blocks, heads and colour channels, and for the activation.
+    pub keys: [&'static str; 4],
     /// The tower's defaults, where they differ from the common ones.
     pub defaults: Value,
 }
@@ -36,8 +40,7 @@ pub fn describe(
     schema: TowerSchema,
     finish: impl FnOnce(Fields, &mut Vision) -> Result<TowerKind, Unsupported>,
 ) -> Result<Vision, Unsupported> {
-    let image_token = u32::try_from(config.integer("image_token_id", schema.image_token)?);
-    let Some(image_token) = image_token.ok().filter(|&token| (token as usize) < text.vocab) else {
+    let Some(image_token) = image_token(config, text, schema.image_token)? else {
         let why = format!("the vocabulary has {} tokens", text.vocab);
         return Err(config.unsupported("image_token_id", why));
     };
@@ -52,9 +55,30 @@ pub fn describe(
     vision.map_err(|unsupported| unsupported.within(SECTION))
 }
 
+/// `None` if it is no token of the vocabulary.
+pub fn image_token(
+    config: Fields,
+    text: &Description,
+    default: i64,
+) -> Result<Option<u32>, Unsupported> {
+    let token = config.integer("image_token_id", config.integer("image_token_index", default)?)?;
+    Ok(u32::try_from(token).ok().filter(|&token| (token as usize) < text.vocab))
+}
+
+/// The base of a tower's RoPE, which turns with the row and the column.
+pub fn axial_theta(tower: Fields, default: f64) -> Result<f64, Unsupported> {
+    tower.forbid(&["rope_scaling"], "a vision tower's RoPE is never scaled")?;
+    let theta = tower.positive("rope_theta", Some(default))?;
+    let Some(rope) = tower.optional_object("rope_parameters")? else { return Ok(theta) };
+    match rope.text("rope_type", Some("axial"))? {
+        "axial" | "default" => rope.positive("rope_theta", Some(theta)),
+        _ => Err(rope.unsupported("rope_type", "a vision tower's RoPE is never scaled")),
+    }
+}
+
 fn common(
     tower: Fields,
-    [depth, heads, channels]: [&str; 3],
+    [depth, heads, channels, activation_key]: [&str; 4],
     image_token: u32,
     output: usize,
 ) -> Result<Vision, Unsupported> {
@@ -81,7 +105,7 @@ fn common(
         heads,
         attention_scale: attention_scale(hidden / heads),
         norm: Norm { kind: NormKind::Layer, epsilon: 1e-6 },
-        activation: activation(tower, "hidden_act", "gelu_pytorch_tanh")?,
+        activation: activation(tower, activation_key, "gelu_pytorch_tanh")?,
         output,
         design: TowerKind::Tiled { side: 1 },
     })

@@ -180,19 +180,20 @@ impl MemoryModel {
     /// The tower never runs during a pass, so it takes the `prefill` bytes first.
     fn vision(&self, workload: &Workload, prefill: u64) -> u64 {
         let Some(vision) = &self.vision else { return 0 };
-        let tower = |tokens| with_fragmentation(vision.scratch_bytes(tokens, self.element_bytes));
+        let beyond_prefill = |tower: u64| with_fragmentation(tower).saturating_sub(prefill);
         let features = |tokens| vision.feature_bytes(tokens, self.element_bytes);
         let context = workload.context;
         match workload.cache {
             // It encodes a whole prompt's pictures at once, and their features are its result.
             CacheSize::Contiguous { .. } => {
-                tower(context).saturating_sub(prefill).max(features(context))
+                let tower = vision.batch_scratch_bytes(context, self.element_bytes);
+                beyond_prefill(tower).max(features(context))
             }
             CacheSize::Paged(Paging { chunk_tokens, .. }) => {
                 let picture = vision.picture_tokens().min(context);
                 // Smaller pictures may fill the chunk between those two.
                 let kept = features(KEPT_PICTURES * picture + chunk_tokens);
-                tower(picture).saturating_sub(prefill) + kept
+                beyond_prefill(vision.scratch_bytes(picture, self.element_bytes)) + kept
             }
         }
     }

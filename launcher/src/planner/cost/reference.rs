@@ -63,7 +63,12 @@ impl ReferenceScratch {
             score_bytes_per_pair: scores,
             // Booleans and their additive form, which a card copies to align its rows.
             mask_bytes_per_pair: 1 + element * (1 + u64::from(is_cuda)),
-            narrowest_window: model.layers.iter().filter_map(Layer::window).min(),
+            // A picture that is seen whole brings a mask at any length.
+            narrowest_window: (model.whole_picture_tokens().map(|_| 1)).or(model
+                .layers
+                .iter()
+                .filter_map(Layer::window)
+                .min()),
             gathered_experts: gathered * element,
             bitsandbytes: BitsandbytesScratch::new(shard),
             sampling: REFERENCE_ROWS as u64 * SAMPLING_BYTES_PER_LOGIT * model.vocab as u64,

@@ -19,9 +19,8 @@ const SUPPORTED: &[(&str, u64, &[usize])] = &[
     ("Qwen--Qwen3-VL-4B-Instruct", 4_437_815_808, &[]),
     ("Qwen--Qwen3.5-27B", 27_356_728_560, &[2, 4]),
     ("Qwen--Qwen3.5-35B-A3B", 35_107_181_936, &[2]),
-    // Without their vision towers.
-    ("google--gemma-3-27b-it", 27_009_346_304, &[2, 4, 8]),
-    ("google--gemma-3-4b-it", 3_880_263_168, &[2, 4]),
+    ("google--gemma-3-27b-it", 27_432_406_640, &[2, 4, 8]),
+    ("google--gemma-3-4b-it", 4_300_079_472, &[2, 4]),
     ("microsoft--Phi-3-mini-128k-instruct", 3_821_079_552, &[2, 4, 8]),
     ("mistralai--Mixtral-8x7B-v0.1", 46_702_792_704, &[2, 4, 8]),
     ("Qwen--Qwen3-0.6B", 596_049_920, &[2, 4, 8]),

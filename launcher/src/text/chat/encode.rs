@@ -60,7 +60,7 @@ impl Llm {
                 return Err(ConversationError::NoVision(tower.to_string()));
             }
             if !encoder.takes_images() {
-                return Err(ConversationError::NoVision("this model reads only text".into()));
+                return Err(ConversationError::NoVision(self.why_text_only()));
             }
         }
         let template = Template::of(encoder).ok_or(ConversationError::NoTemplate)?;

@@ -34,7 +34,7 @@ pub(super) fn render(
 ) -> Result<Rendered, ChatError> {
     let template = Template { shape: format.shape, ..template };
     let messages = std::mem::take(&mut conversation.messages);
-    let mut messages = with_one_system_prompt(messages, template.encoder.takes_images());
+    let mut messages = with_one_system_prompt(messages, template.encoder.needs_parts());
     let continues = conversation.continues_last_message;
     let prefill = continues.then(|| Prefill::take(&mut messages, format)).flatten();
     let (effort, explicit) = (conversation.reasoning_effort, &conversation.template_arguments);

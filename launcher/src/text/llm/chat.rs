@@ -34,15 +34,21 @@ impl<'a> ChatEncoder<'a> {
         self.processor.is_some()
     }
 
+    /// Whether even a message without images is given as a list of parts.
+    pub fn needs_parts(self) -> bool {
+        self.processor.is_some_and(|processor| !processor.takes_plain_text())
+    }
+
     pub fn templates(self) -> Option<&'a ChatTemplates> {
         self.processor.map_or(self.tokenizer.chat_templates(), Processor::chat_templates)
     }
 
-    /// A message's content: a list of parts for a processor's template, since some read nothing
-    /// else, and one string for a tokenizer's.
+    /// A message's content: a list of parts for a processor's template, where that may read
+    /// nothing else or there is an image, and otherwise one string.
     pub fn content(self, parts: Vec<ContentPart>) -> Value {
+        let has_image = parts.iter().any(|part| matches!(part, ContentPart::Image));
         let parts = parts.into_iter();
-        if self.takes_images() {
+        if self.needs_parts() || (has_image && self.takes_images()) {
             let block = |part| match part {
                 ContentPart::Text(text) => json!({"type": "text", "text": text}),
                 ContentPart::Image => json!({"type": "image"}),
@@ -85,13 +91,22 @@ impl Llm {
         })
     }
 
+    /// Why [`Self::chat_encoder`] takes no images.
+    pub fn why_text_only(&self) -> String {
+        let error = self.preprocessor.image_processor(self).err();
+        error.map_or("this model reads only text".into(), |error| error.to_string())
+    }
+
     /// Refuses images for a model whose checkpoint lacks the vision tower of its configuration.
     pub fn check_has_tower(&self) -> Result<(), PrepareError> {
         self.missing_tower.clone().map_or(Ok(()), |tower| Err(Box::new(tower).into()))
     }
 
-    /// Refuses a prompt without images whose text spells the model's image token.
+    /// Refuses a prompt without images whose text spells the model's image, audio or video token.
     pub fn check_no_image_tokens(&self, prompt: &[Token]) -> Result<(), PromptError> {
+        if let Some(medium) = self.vision().and_then(|vision| vision.unsupported_medium(prompt)) {
+            return Err(PromptError::UnsupportedMedium(medium));
+        }
         let image_token = self.vision().map(|vision| vision.image_token);
         match prompt.iter().filter(|&&token| Some(token) == image_token).count() {
             0 => Ok(()),

@@ -69,9 +69,9 @@ impl Preprocessor {
     /// `None` for a model that reads only text.
     pub fn image_processor(&self, llm: &Llm) -> Result<Option<&Processor>, LoadError> {
         let Some(vision) = llm.vision() else { return Ok(None) };
-        let (tokenizer, family) = (self.tokenizer(llm)?, &llm.model.description().family);
+        let tokenizer = self.tokenizer(llm)?;
         let load = || {
-            Processor::load(&llm.folder, family, vision, tokenizer)
+            Processor::load(&llm.folder, vision, tokenizer)
                 .map_err(|error| LoadError::ImageProcessor(error.into()))
         };
         load_once(&self.image_processor, llm, load).map(Some)

@@ -12,6 +12,8 @@ pub enum ImageMismatch {
     Pixels(usize),
     #[error("the prompt has {tokens} image tokens, and its images make {embeddings} embeddings")]
     Count { tokens: usize, embeddings: usize },
+    #[error("this model needs each image's tokens in one run, with text between two images")]
+    Runs,
 }
 
 impl Vision {
@@ -27,11 +29,20 @@ impl Vision {
         }
         let (token, mut embeddings) = (self.merge * self.patch, 0);
         for picture @ &Picture { height, width, .. } in pictures {
+            let has_whole_tokens = height.is_multiple_of(token) && width.is_multiple_of(token);
             let fits = match self.design {
                 TowerKind::Tiled { .. } => {
                     [height, width] == [pictures[0].height; 2] && height % token < self.patch
                 }
-                _ => height.is_multiple_of(token) && width.is_multiple_of(token),
+                TowerKind::Siglip { side } => {
+                    [height, width] == [pictures[0].height; 2] && height / self.patch == side
+                }
+                TowerKind::Gemma4(tower) => {
+                    has_whole_tokens
+                        && self.tokens_of(picture) <= tower.max_tokens
+                        && height.max(width) / self.patch <= tower.positions
+                }
+                _ => has_whole_tokens,
             };
             if !fits || height.min(width) < token {
                 return Err(ImageMismatch::Size { token, height, width });
@@ -42,6 +53,13 @@ impl Vision {
             (0..prompt.len()).filter(|&at| prompt[at] == self.image_token).collect();
         if positions.len() != embeddings || embeddings == 0 {
             return Err(ImageMismatch::Count { tokens: positions.len(), embeddings });
+        }
+        // Gemma's masks take each run of image tokens for one picture.
+        let runs = positions.chunk_by(|at, next| at + 1 == *next).map(<[_]>::len);
+        if matches!(self.design, TowerKind::Siglip { .. } | TowerKind::Gemma4(_))
+            && !runs.eq(pictures.iter().map(|picture| self.tokens_of(picture)))
+        {
+            return Err(ImageMismatch::Runs);
         }
         Ok(positions)
     }
@@ -112,5 +130,15 @@ mod tests {
         assert_eq!(image_token_positions(tiled(), &[1, 9, 9], &[[8, 8], [8, 8]]).unwrap(), [1, 2]);
         assert!(image_token_positions(tiled(), &[9, 9], &[[8, 8], [6, 6]]).is_err());
         assert!(image_token_positions(tiled(), &[9], &[[9, 9]]).is_err());
+    }
+
+    #[test]
+    fn each_of_gemmas_pictures_is_a_run_of_its_own() {
+        let positions = |prompt: &[u32], size| {
+            image_token_positions(TowerKind::Siglip { side: 2 }, prompt, &[[size; 2]; 2])
+        };
+        assert_eq!(positions(&[9, 1, 9], 8), Ok(vec![0, 2]));
+        assert_eq!(positions(&[9, 9, 1], 8), Err(ImageMismatch::Runs));
+        assert!(matches!(positions(&[9, 1, 9], 9), Err(ImageMismatch::Size { .. })));
     }
 }

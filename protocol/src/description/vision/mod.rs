@@ -5,13 +5,14 @@
 
 mod image_tokens;
 mod modules;
+mod names;
 mod scratch;
 
 use serde::{Deserialize, Serialize};
 
 pub use self::image_tokens::ImageMismatch;
 pub use self::modules::{Module, ModuleScope, Role};
-use super::{Activation, Norm};
+use super::{Activation, Description, Norm};
 use crate::images::Picture;
 use crate::job::Token;
 
@@ -43,7 +44,9 @@ pub struct Vision {
 pub enum TowerKind {
     /// Idefics3's and SmolVLM's. Pictures are squares of one size, and a patch takes the nearest
     /// learned position.
-    Tiled { side: usize },
+    Tiled {
+        side: usize,
+    },
     /// Qwen2.5-VL's. RoPE is by row and column, and the MLP is gated.
     Windowed {
         /// The side of the squares that attention stays within, in tokens.
@@ -57,6 +60,48 @@ pub enum TowerKind {
         /// DeepStack: the blocks whose outputs also feed the decoder's first layers. Ascending.
         deep: Vec<usize>,
     },
+    /// Gemma 3's. A picture has one patch for each learned position, and a token is the mean of its
+    /// patches.
+    Siglip {
+        side: usize,
+    },
+    Gemma4(Gemma4Tower),
+    Pixtral(PixtralTower),
+}
+
+/// It has RoPE and a learned position for each axis, and a token is the mean of its patches.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Gemma4Tower {
+    /// How many rows or columns of patches have a learned position.
+    pub positions: usize,
+    pub theta: f64,
+    /// The most tokens of a picture. transformers pads every picture to that many.
+    pub max_tokens: usize,
+    /// Whether each token is shifted and scaled by learned vectors before its norm.
+    pub standardizes: bool,
+    /// The placeholders of what the model could also be shown, and we do not run.
+    pub audio_token: i64,
+    pub video_token: i64,
+}
+
+/// Mistral 3's. It has RoPE, and transformers joins all of a prompt's pictures into one sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PixtralTower {
+    /// The longer side of the largest picture, in pixels.
+    pub image_size: usize,
+    pub theta: f64,
+    /// The projector's norm has the decoder's epsilon.
+    pub projector_epsilon: f64,
+    pub projector_activation: Activation,
+    pub has_projector_bias: bool,
+}
+
+impl Description {
+    /// The tokens of the largest picture, if the decoder must have all of a picture's in one pass.
+    pub fn whole_picture_tokens(&self) -> Option<usize> {
+        let sees_whole = self.attentions().any(|attention| attention.sees_whole_pictures);
+        self.vision.as_ref().filter(|_| sees_whole).map(Vision::picture_tokens)
+    }
 }
 
 impl Vision {
@@ -72,8 +117,16 @@ impl Vision {
     pub fn deep_blocks(&self) -> &[usize] {
         match &self.design {
             TowerKind::Interpolated { deep, .. } => deep,
-            TowerKind::Tiled { .. } | TowerKind::Windowed { .. } => &[],
+            _ => &[],
         }
+    }
+
+    /// "audio" or "video", if the prompt has the placeholder of one.
+    pub fn unsupported_medium(&self, prompt: &[Token]) -> Option<&'static str> {
+        let TowerKind::Gemma4(tower) = &self.design else { return None };
+        let media = [(tower.audio_token, "audio"), (tower.video_token, "video")];
+        let is_used = |token| prompt.iter().any(|&used| i64::from(used) == token);
+        media.into_iter().find_map(|(token, medium)| is_used(token).then_some(medium))
     }
 
     /// How many of the decoder's first layers have more of the tower's features added after them.

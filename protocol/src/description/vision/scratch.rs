@@ -3,25 +3,57 @@
 
 use super::{TowerKind, Vision};
 use crate::description::Activation;
+use crate::images::MAX_IMAGES;
 
 const FLOAT32: u64 = 4;
 /// A patch's row, column and place in its window, and the indices and weights made from them.
 const INDEX_BYTES: u64 = 64;
 /// The default maximum of the Qwen processors.
 const MAX_PICTURE_TOKENS: usize = 16_384;
+/// Pixtral's mask grows with the square of a prompt's patches, so a context full of them could never
+/// fit. This many of its largest pictures are budgeted.
+const MASKED_PICTURES: usize = 2;
 
 impl Vision {
     /// The tokens of the largest picture that is budgeted, which for a tiled tower is one tile.
     pub fn picture_tokens(&self) -> usize {
         match self.design {
-            TowerKind::Tiled { side } => side.div_ceil(self.merge).pow(2),
+            TowerKind::Tiled { side } | TowerKind::Siglip { side } => {
+                side.div_ceil(self.merge).pow(2)
+            }
             TowerKind::Windowed { .. } | TowerKind::Interpolated { .. } => MAX_PICTURE_TOKENS,
+            TowerKind::Gemma4(tower) => tower.max_tokens,
+            TowerKind::Pixtral(tower) => tower.image_size.div_ceil(self.merge * self.patch).pow(2),
         }
     }
 
     /// The embeddings and the DeepStack features of so many image tokens.
     pub fn feature_bytes(&self, tokens: usize, element: u64) -> u64 {
         (tokens * (1 + self.deep_layers()) * self.output) as u64 * element
+    }
+
+    /// What [`Self::scratch_bytes`] becomes when a prompt's pictures are encoded together, with the
+    /// padding and masks of transformers.
+    pub fn batch_scratch_bytes(&self, tokens: usize, element: u64) -> u64 {
+        let largest = self.picture_tokens();
+        // Booleans, their additive form, and the copy by which a card aligns its rows.
+        let mask = |tokens: usize| {
+            ((tokens * self.merge * self.merge) as u64).saturating_pow(2) * (1 + 2 * element)
+        };
+        match self.design {
+            TowerKind::Siglip { .. } => {
+                self.scratch_bytes(tokens.min(MAX_IMAGES * largest), element)
+            }
+            // The processor fills at least half of a picture's tokens.
+            TowerKind::Gemma4(_) => {
+                let pictures = (2 * tokens).div_ceil(largest).min(MAX_IMAGES);
+                pictures as u64 * (self.scratch_bytes(largest, element) + mask(largest))
+            }
+            TowerKind::Pixtral(_) => {
+                self.scratch_bytes(tokens, element) + mask(tokens.min(MASKED_PICTURES * largest))
+            }
+            _ => self.scratch_bytes(tokens, element),
+        }
     }
 
     /// The most memory that encoding takes beside the weights, its result included, for so many
@@ -35,6 +67,11 @@ impl Vision {
         let (embedding, features) = (self.output as u64 * element, self.feature_bytes(1, element));
         // The stream and its norm's copies, and then the embeddings before and after reordering.
         let merging = patches * self.hidden as u64 * (2 * element + 3 * FLOAT32) + 2 * embedding;
+        // Gemma 4 pools by a matrix that has a weight for each patch and token.
+        let merging = match self.design {
+            TowerKind::Gemma4(tower) => merging + patches * tower.max_tokens as u64 * FLOAT32,
+            _ => merging,
+        };
         let work = self.input_bytes(element).max(block.max(merging) + features - embedding);
         // `reference` may copy the features for the rows of a job.
         (patches * persistent + work).max(2 * features).saturating_mul(tokens as u64)
@@ -58,7 +95,9 @@ impl Vision {
         let (hidden, intermediate) = (self.hidden as u64, self.intermediate as u64);
         // The stream and its norm, three projections and two rotated copies; then either a
         // rotation's three float32 copies, or the result in runs, joined, and the kernel's buffer.
-        let attention = hidden * (7 * element + 3 * FLOAT32);
+        let rotation =
+            if matches!(self.design, TowerKind::Siglip { .. }) { 0 } else { 3 * FLOAT32 };
+        let attention = hidden * (7 * element + rotation);
         let copies = if self.activation == Activation::GeluNew { 5 } else { 2 };
         attention.max((3 * hidden + copies * intermediate) * element)
     }

@@ -34,7 +34,7 @@ fn job(task: &Value) -> Result<Job, TaskError> {
         Tokenizer::load(&folder, TokenizerMode::AutoTokenizer(Default::default())).unwrap(),
         description.vision.unwrap(),
     );
-    let processor = Processor::load(&folder, &description.family, &vision, &tokenizer).unwrap();
+    let processor = Processor::load(&folder, &vision, &tokenizer).unwrap();
     let defaults = GenerationDefaults::load(&folder).unwrap();
     let mut prepared =
         crynux::prepare_with_processor(&task, &tokenizer, &defaults, &processor, CONTEXT)?.request;
@@ -45,7 +45,7 @@ fn job(task: &Value) -> Result<Job, TaskError> {
 }
 
 /// A JPEG whose header claims this size. Decoding it would fail.
-fn jpeg_with_size(width: u16, height: u16) -> Vec<u8> {
+pub fn jpeg_with_size(width: u16, height: u16) -> Vec<u8> {
     let mut jpeg = file("grey.jpg");
     let at = jpeg.windows(2).position(|marker| marker == [0xff, 0xc0]).unwrap() + 5;
     jpeg[at..at + 4].copy_from_slice([height, width].map(u16::to_be_bytes).as_flattened());

@@ -2,6 +2,7 @@
 
 mod downloads;
 mod inputs;
+mod settings;
 mod stripped;
 mod towers;
 mod ways_in;

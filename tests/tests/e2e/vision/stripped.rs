@@ -11,11 +11,16 @@ use tempfile::TempDir;
 use super::inputs::file;
 
 const WEIGHTS: &str = "model.safetensors";
-const TOWER: [&str; 3] = ["visual.", "vision_model.", "connector."];
+const TOWER: [&str; 4] = ["visual.", "vision", "connector.", "projector."];
+
+fn maker_of(name: &str) -> &'static Tiny {
+    let is_newer = ["gemma3", "gemma4", "mistral3"].contains(&name);
+    Tiny::made_by(if is_newer { "towers" } else { "vision" })
+}
 
 /// Returns the names that the whole checkpoint had, too.
 fn stripped(name: &str) -> (TempDir, Vec<String>) {
-    let model = Tiny::made_by("vision").copy_of(name);
+    let model = maker_of(name).copy_of(name);
     let bytes = fs::read(model.path().join(WEIGHTS)).unwrap();
     let (length, rest) = bytes.split_first_chunk().unwrap();
     let (header, data) = rest.split_at(u64::from_le_bytes(*length) as usize);
@@ -42,7 +47,7 @@ fn read(path: &Path) -> Value {
 /// No text passes through the tower, so transformers' outcomes for the whole model hold.
 #[track_caller]
 fn assert_answers_text(name: &str, model: &Path, ranks: usize, mode: Mode) {
-    let tiny = Tiny::made_by("vision");
+    let tiny = maker_of(name);
     let (tasks, outcomes) = tiny.cases(name, mode);
     let is_text = |(task, _): &(PathBuf, _)| task.to_string_lossy().contains("greedy-text");
     let [whole, own] = [&*tiny.model(name), model].map(|path| path.to_str().unwrap().to_owned());
@@ -54,13 +59,14 @@ fn assert_answers_text(name: &str, model: &Path, ranks: usize, mode: Mode) {
             (copy, outcome)
         })
         .unzip();
-    assert_eq!(tasks.len(), 3);
+    assert!(tasks.len() >= 2, "{name} has {tasks:?}");
     assert_eq!(run_tasks(&tasks, ranks, mode).outcomes, expected, "{name}");
 }
 
 #[test]
 fn every_family_answers_text_with_transformers_bits() {
-    for name in ["idefics3", "smolvlm", "qwen2-5-vl", "qwen3-vl", "qwen3-5", "qwen3-5-moe"] {
+    let older = ["idefics3", "smolvlm", "qwen2-5-vl", "qwen3-vl", "qwen3-5", "qwen3-5-moe"];
+    for name in older.into_iter().chain(["gemma3", "gemma4", "mistral3"]) {
         assert_answers_text(name, stripped(name).0.path(), 1, Mode::DeviceMap);
     }
     assert_answers_text("qwen3-5", stripped("qwen3-5").0.path(), 2, Mode::TensorParallel);

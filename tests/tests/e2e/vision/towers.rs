@@ -7,10 +7,7 @@ use crynux_tests::{Launch, Mode, Outcome, Tiny, fetch, run_tasks, run_tasks_in, 
 
 const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
-/// Text alone, one image, two, two sampled rows and two beams, in every dtype.
-fn cases(model: &str, mode: Mode) -> (Vec<PathBuf>, Vec<Outcome>) {
-    Tiny::made_by("vision").cases(model, mode)
-}
+type Cases = (Vec<PathBuf>, Vec<Outcome>);
 
 fn assert_all_equal(tasks: &[PathBuf], actual: &[Outcome], expected: &[Outcome]) {
     let differences: Vec<_> = (tasks.iter().zip(actual.iter().zip(expected)))
@@ -23,13 +20,11 @@ fn assert_all_equal(tasks: &[PathBuf], actual: &[Outcome], expected: &[Outcome])
     assert!(differences.is_empty(), "{count} of {} tasks differ:\n{listing}", tasks.len());
 }
 
-fn assert_equals_transformers(model: &str, ranks: usize, mode: Mode) {
-    let (tasks, expected) = cases(model, mode);
-    assert_all_equal(&tasks, &run_tasks(&tasks, ranks, mode).outcomes, &expected);
+fn assert_equals_transformers((tasks, expected): &Cases, ranks: usize, mode: Mode) {
+    assert_all_equal(tasks, &run_tasks(tasks, ranks, mode).outcomes, expected);
 }
 
-fn assert_invariant(model: &str) {
-    let (tasks, expected) = cases(model, Mode::DeviceMap);
+fn assert_invariant((tasks, expected): Cases) {
     let name = |task: &PathBuf| task.file_name().unwrap().to_string_lossy().into_owned();
     let (tasks, expected): (Vec<_>, Vec<_>) =
         tasks.into_iter().zip(expected).filter(|(task, _)| !name(task).contains("beams")).unzip();
@@ -49,41 +44,46 @@ fn assert_invariant(model: &str) {
     }
 }
 
+/// Each model has text alone, one image, two, two sampled rows and two beams.
 macro_rules! towers {
-    ($($model:ident $(+ $sharded:ident)?),* $(,)?) => {$(
+    ($($maker:ident::$model:ident $(+ $sharded:ident)?),* $(,)?) => {$(
         mod $model {
             use super::*;
 
-            fn name() -> String {
-                stringify!($model).replace('_', "-")
+            fn cases(mode: Mode) -> Cases {
+                Tiny::made_by(stringify!($maker)).cases(&stringify!($model).replace('_', "-"), mode)
             }
 
             #[test]
             fn one_rank_and_a_device_map() {
-                assert_equals_transformers(&name(), 1, Mode::DeviceMap);
-                assert_equals_transformers(&name(), 2, Mode::DeviceMap);
+                assert_equals_transformers(&cases(Mode::DeviceMap), 1, Mode::DeviceMap);
+                assert_equals_transformers(&cases(Mode::DeviceMap), 2, Mode::DeviceMap);
             }
 
             $(#[test]
             fn $sharded() {
-                assert_equals_transformers(&name(), 2, Mode::TensorParallel);
+                assert_equals_transformers(&cases(Mode::TensorParallel), 2, Mode::TensorParallel);
             })?
 
             #[test]
             fn invariant_on_any_ranks_and_threads() {
-                assert_invariant(&name());
+                assert_invariant(cases(Mode::DeviceMap));
             }
         }
     )*};
 }
 
 towers!(
-    idefics3 + tensor_parallel,
-    smolvlm + tensor_parallel,
-    qwen2_5_vl + tensor_parallel,
-    qwen3_vl,
-    qwen3_5 + tensor_parallel,
-    qwen3_5_moe + tensor_parallel,
+    vision::idefics3 + tensor_parallel,
+    vision::smolvlm + tensor_parallel,
+    vision::qwen2_5_vl + tensor_parallel,
+    vision::qwen3_vl,
+    vision::qwen3_5 + tensor_parallel,
+    vision::qwen3_5_moe + tensor_parallel,
+    towers::gemma3 + tensor_parallel,
+    towers::gemma4 + tensor_parallel,
+    towers::mistral3 + tensor_parallel,
+    towers::qwen3_vl_moe + tensor_parallel,
 );
 
 fn assert_stock_bytes(cases: &[&str], ranks: usize, mode: Mode) {

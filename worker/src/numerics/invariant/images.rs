@@ -1,6 +1,7 @@
 //! A prompt's pictures: each is encoded when a chunk first reaches it, and its features take the
 //! place of its image tokens.
 
+use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -16,58 +17,50 @@ use crate::vision::Tower;
 
 pub struct PromptPictures {
     job: Arc<Job>,
-    /// The positions of each picture's tokens.
-    token_positions: Vec<Vec<usize>>,
-    /// How many pictures a chunk has reached.
-    reached: usize,
+    /// The pictures that no chunk has reached: each one's index, and the positions of its tokens.
+    upcoming: VecDeque<(usize, Vec<usize>)>,
     encoded: Vec<ImageFeatures>,
 }
 
 impl PromptPictures {
-    /// `None` if the job has no images.
+    /// `None` if the job has no images, or the stage does not embed.
     pub fn of(stage: &Stage, job: &Arc<Job>) -> Result<Option<Self>> {
         let both = stage.model.vision.as_ref().zip(job.images.as_ref());
-        let Some((vision, images)) = both else { return Ok(None) };
+        let Some((vision, images)) = both.filter(|_| stage.shard.embeds) else { return Ok(None) };
         let positions = vision.positions_by_picture(&job.prompt, &images.pictures);
-        let token_positions = positions.map_err(|mismatch| Error::fault(mismatch.to_string()))?;
-        Ok(Some(Self { job: job.clone(), token_positions, reached: 0, encoded: Vec::new() }))
+        let positions = positions.map_err(|mismatch| Error::fault(mismatch.to_string()))?;
+        let upcoming = positions.into_iter().enumerate().collect();
+        Ok(Some(Self { job: job.clone(), upcoming, encoded: Vec::new() }))
     }
 
-    /// The features for a chunk, on a rank that has the tower. A picture that ends before the first
-    /// chunk is never encoded.
+    /// The features for a chunk. A picture that ends before the first chunk is never encoded.
     pub fn encode(
         &mut self,
-        tower: Option<&Tower>,
+        tower: &Tower,
         group: &Group,
         chunk: &Range<usize>,
     ) -> Result<PassImages<'_>> {
-        if let Some((tower, images)) = tower.zip(self.job.images.as_ref()) {
-            let (kept, all) = (self.encoded.len(), &self.token_positions);
-            let reached = all.partition_point(|positions| positions[0] < chunk.end);
-            for index in (self.reached..reached).filter(|&it| reaches(&all[it], chunk.start)) {
-                self.encoded.push(tower.encode_picture(
-                    group,
-                    images,
-                    index,
-                    all[index].clone(),
-                )?);
-            }
-            self.reached = reached;
-            if self.encoded.len() > kept {
-                // The plan has room for the tower's activations or for a chunk's, and not for both.
-                tower.release_activations()?;
+        let kept = self.encoded.len();
+        while let Some((index, positions)) = self.upcoming.pop_front_if(|(_, it)| it[0] < chunk.end)
+        {
+            if let Some(images) =
+                self.job.images.as_ref().filter(|_| reaches(&positions, chunk.start))
+            {
+                self.encoded.push(tower.encode_picture(group, images, index, positions)?);
             }
         }
-        let (features, token_positions) = (&self.encoded, &self.token_positions);
-        Ok(PassImages { features, token_positions, first: chunk.start })
+        if self.encoded.len() > kept {
+            // The plan has room for the tower's activations or for a chunk's, and not for both.
+            tower.release_activations()?;
+        }
+        Ok(PassImages { features: &self.encoded, first: chunk.start })
     }
 
-    /// What is still needed after a chunk. The next starts on the page in which this one ends.
+    /// What is still needed after a chunk. Any next one starts on the page in which this one ends.
     pub fn after(mut self, end: usize) -> Option<Self> {
-        let next = end / PAGE_TOKENS * PAGE_TOKENS;
+        let next = if end < self.job.prompt.len() { end / PAGE_TOKENS * PAGE_TOKENS } else { end };
         self.encoded.retain(|features| reaches(&features.token_positions, next));
-        let has_more = self.token_positions.last().is_some_and(|last| reaches(last, next));
-        (has_more && end < self.job.prompt.len()).then_some(self)
+        (!self.encoded.is_empty() || !self.upcoming.is_empty()).then_some(self)
     }
 }
 
@@ -75,27 +68,14 @@ fn reaches(token_positions: &[usize], position: usize) -> bool {
     token_positions.last().is_some_and(|&last| last >= position)
 }
 
-/// A prompt's pictures and the features of some, for a pass that starts at position `first`.
+/// The features of some pictures, for a pass that starts at position `first`.
 #[derive(Clone, Copy)]
 pub struct PassImages<'a> {
     features: &'a [ImageFeatures],
-    token_positions: &'a [Vec<usize>],
     first: usize,
 }
 
 impl PassImages<'_> {
-    /// For a layer that sees whole pictures, the last position that each of the pass's tokens
-    /// attends to: the last of its picture, or else its own. The launcher never ends a chunk within
-    /// such a picture, though one may start there.
-    pub fn last_visible(&self, tokens: usize) -> Vec<i32> {
-        let last_visible = |position: usize| {
-            let index = self.token_positions.partition_point(|it| !reaches(it, position));
-            let picture = self.token_positions.get(index).filter(|it| it[0] <= position);
-            picture.map_or(position, |picture| picture[picture.len() - 1]) as i32
-        };
-        (self.first..self.first + tokens).map(last_visible).collect()
-    }
-
     pub fn replace_embeddings(&self, hidden: &Tensor) -> Result<()> {
         self.for_runs(
             hidden,
@@ -156,19 +136,11 @@ mod tests {
             for (pass, first) in
                 hidden.split(pass_tokens, 0).iter().zip((0..).step_by(pass_tokens as usize))
             {
-                let features = std::slice::from_ref(&features);
-                let images = PassImages { features, token_positions: &[], first };
+                let images = PassImages { features: std::slice::from_ref(&features), first };
                 images.replace_embeddings(pass).unwrap();
                 (0..2).for_each(|layer| images.add_after(layer, pass).unwrap());
             }
             assert!(hidden.equal(&column(&[9.0, 11.0, 22.0, 33.0, 9.0, 9.0, 44.0, 9.0])));
         }
-    }
-
-    #[test]
-    fn an_image_token_sees_to_the_end_of_its_own_picture() {
-        let token_positions = &[vec![1, 2, 3], vec![5, 6]];
-        let images = PassImages { features: &[], token_positions, first: 2 };
-        assert_eq!(images.last_visible(7), [3, 3, 4, 6, 6, 7, 8]);
     }
 }

@@ -77,8 +77,8 @@ impl<B: Backend + 'static> Invariant<B> {
         let (_, mut task) = self.begin(span)?;
         let (row, positions) = (&mut task.rows[0], &span.positions);
         row.prepare_for(positions)?;
-        let tower = self.tower.as_ref();
-        let images = task.pictures.as_mut().map(|it| it.encode(tower, group, positions));
+        let pictures = task.pictures.as_mut().zip(self.tower.as_ref());
+        let images = pictures.map(|(pictures, tower)| pictures.encode(tower, group, positions));
         let options = PassOptions { images: images.transpose()?, ..Default::default() };
         let output = self.backend.prefill(&self.stage, group, row, positions, options)?;
         if let Some((drafter, output)) = self.drafter.as_mut().zip(output.as_ref()) {

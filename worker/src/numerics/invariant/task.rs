@@ -20,7 +20,7 @@ use crate::sys::host_memory::i64_values;
 
 pub struct InvariantTask<B: Backend> {
     pub rows: Vec<Row<B::State>>,
-    /// Only until the prompt has run.
+    /// Only on a rank that embeds, and only until the prompt has run.
     pub pictures: Option<PromptPictures>,
     rules: Option<Rules>,
     logits_recorder: LogitsRecorder,

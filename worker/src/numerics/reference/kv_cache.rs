@@ -7,6 +7,7 @@ use crynux_protocol::description::Attention;
 use crynux_protocol::job::Job;
 use tch::{Kind, Tensor};
 
+use super::picture_mask::PictureRuns;
 use super::recurrent_states::RecurrentStates;
 use super::stage::Stage;
 use crate::error::Result;
@@ -44,6 +45,7 @@ pub struct KvCache {
     /// How far a new token's position is past its index in the cache. Images make this negative.
     position_offset: i64,
     pub states: RecurrentStates,
+    pictures: Option<PictureRuns>,
 }
 
 impl KvCache {
@@ -68,6 +70,7 @@ impl KvCache {
             length: 0,
             position_offset: i64::from(job.positions_at(prompt)[0]) - prompt as i64,
             states: RecurrentStates::new(stage, job.rows)?,
+            pictures: PictureRuns::of(&stage.model, job),
         })
     }
 
@@ -115,7 +118,12 @@ impl KvCache {
 
         // A full window brings a mask even where it hides nothing, and the mask selects another
         // kernel.
-        let mask = (visible >= window).then(|| window_mask(stage, rows, new, visible, window));
+        let mask = match &self.pictures {
+            Some(pictures) if settings.sees_whole_pictures && self.length == 0 => {
+                Some(pictures.mask(stage.device.torch(), rows, new, window))
+            }
+            _ => (visible >= window).then(|| window_mask(stage, rows, new, visible, window)),
+        };
         let mask = mask.transpose()?;
         let mut repeats = settings.heads_per_kv() as i64;
         if repeats > 1 && (mask.is_some() || settings.head_dim > MAX_GQA_HEAD_DIM) {

@@ -20,6 +20,7 @@ mod mlp;
 mod model;
 mod parallel;
 mod pass;
+mod picture_mask;
 mod recurrent_states;
 mod rope;
 mod router;

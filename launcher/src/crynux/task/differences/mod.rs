@@ -2,6 +2,7 @@
 
 #[cfg(test)]
 mod tests;
+mod towers;
 
 use crynux_protocol::job::{Job, Sampling};
 use crynux_protocol::plan::Transformers;
@@ -70,6 +71,7 @@ impl StockLlm {
             return Some(why);
         }
         if let (Executor::Classic, Some(why)) = (self.executor(), llm.compat.differs_on_device_map)
+            && !task.has_images()
         {
             return Some(why);
         }
@@ -86,7 +88,9 @@ impl StockLlm {
         // A one-token prompt brings out every token rule.
         let job =
             build_job(&sampling_params(task, defaults).ok()?, defaults, vec![0], None).ok()?;
-        self.settings_differ(task, &job).or_else(|| self.tied_head_differs(task, &job))
+        self.settings_differ(task, &job)
+            .or_else(|| self.tower_differs(task, &job))
+            .or_else(|| self.tied_head_differs(task, &job))
     }
 
     fn settings_differ(&self, task: &LlmTask, job: &Job) -> Option<&'static str> {

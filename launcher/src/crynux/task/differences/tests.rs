@@ -166,6 +166,31 @@ fn transformers_5_19_cannot_repeat_qwen3_5s_images() {
 }
 
 #[test]
+fn gemmas_images_match_except_where_transformers_mishandles_them() {
+    let why = |model_type: &str, version, count, images: usize, beams: u32| {
+        let mut text = decoder(&format!("{model_type}_text"));
+        (text["tie_word_embeddings"], text["hidden_size_per_layer_input"]) =
+            (false.into(), 0.into());
+        let config = json!({
+            "model_type": model_type, "text_config": text, "tie_word_embeddings": false,
+            "image_token_id": 1, "vision_config": {"image_size": 256},
+        });
+        let content = vec![json!({"type": "image", "base64": "AAAA"}); images];
+        let task = json!({
+            "version": version, "model": "a/b", "generation_config": {"num_beams": beams},
+            "messages": [{"role": "user", "content": content}],
+        });
+        reason(&config, json!({}), &cards(count), &LlmTask::parse(&task.to_string()).unwrap())
+    };
+    for family in ["gemma3", "gemma4"] {
+        assert!(why(family, "3.5.0", 1, 2, 2).contains("mixes up the images"));
+        assert_eq!([why(family, "3.8.0", 1, 2, 2), why(family, "3.5.0", 1, 1, 2)], [""; 2]);
+    }
+    assert!(why("gemma4", "3.8.0", 2, 1, 1).contains("fails on Gemma 4's images"));
+    assert_eq!(why("gemma3", "3.8.0", 2, 1, 1), "");
+}
+
+#[test]
 fn typical_sampling_of_a_large_vocabulary_is_not_matched_on_the_host() {
     let why = |version, vocab: usize, count| {
         let mut llama = decoder("llama");

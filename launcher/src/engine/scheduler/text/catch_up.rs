@@ -2,9 +2,10 @@
 //! are already known.
 
 use crynux_protocol::span::SpanKind;
-use crynux_protocol::step::BATCH_ROWS;
+use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 
 use super::spans::SpanRequest;
+use super::task::PictureTokens;
 use super::{PagedState, TextScheduler, TextTaskState};
 
 /// A span, and the time that it takes from running streams.
@@ -43,9 +44,10 @@ impl PagedState {
         } else {
             (first + self.blocks.paging().chunk_tokens).min(self.blocks.chunk_limit(task.id))
         };
+        let end = if self.keeps_pictures_whole { end_between(pictures, first, end) } else { end };
         let cost = self.pacing.cost(&(first..end), pictures);
         // A chunk that starts within a picture may have to encode it too.
-        let started = pictures.iter().find(|it| (it.first + 1..=it.last).contains(&first));
+        let started = picture_around(pictures, first);
         let from = started.map_or(first, |picture| picture.first);
         let kind = match first < length {
             true => SpanKind::Prompt { length, cost: self.pacing.cost(&(from..end), pictures) },
@@ -53,5 +55,23 @@ impl PagedState {
         };
         let span = SpanRequest { task: task.id, kind, positions: first..end };
         CatchUp { span, cost: if task.stalls_streams { 0 } else { cost } }
+    }
+}
+
+/// The picture that has tokens on both sides of the start of `position`.
+fn picture_around(pictures: &[PictureTokens], position: usize) -> Option<&PictureTokens> {
+    pictures.iter().find(|it| (it.first + 1..=it.last).contains(&position))
+}
+
+/// Moves a chunk's end out of a picture: before it, or past it if the chunk would not fill a page.
+/// The plan's chunks have room for that.
+///
+/// The next chunk starts on the page in which this one ends, which may be within a picture, as a
+/// cache hit may. That changes nothing, since the pages before it come from the whole picture.
+fn end_between(pictures: &[PictureTokens], first: usize, end: usize) -> usize {
+    match picture_around(pictures, end) {
+        Some(picture) if picture.first >= first + PAGE_TOKENS => picture.first,
+        Some(picture) => picture.last + 1,
+        None => end,
     }
 }

@@ -7,6 +7,7 @@ mod masks;
 mod prefix_cache;
 mod ranks;
 mod speculation;
+mod whole_pictures;
 
 use std::collections::BTreeMap;
 use std::time::Duration;

@@ -130,6 +130,11 @@ impl Tokenizer {
         Ok(processor_template(folder)?.map(single))
     }
 
+    /// The text of a special token that has a name, such as `bos_token`.
+    pub fn named_token(&self, name: &str) -> Option<&str> {
+        self.named_tokens.get(name)?.as_str()
+    }
+
     /// The tokenizer's EOS token. A model's generation config may list others.
     pub fn eos_token(&self) -> Option<Token> {
         self.eos_token
@@ -166,7 +171,7 @@ impl Tokenizer {
 
     /// Encodes with special tokens, unless the text already starts with BOS.
     pub fn encode_once(&self, text: &str) -> Result<Vec<Token>, TokenizerError> {
-        let bos = self.named_tokens.get("bos_token").and_then(|bos| bos.as_str());
+        let bos = self.named_token("bos_token");
         let Encoded { plain, with_special } = self.encode(text)?;
         Ok(if bos.is_some_and(|bos| text.starts_with(bos)) { plain } else { with_special })
     }

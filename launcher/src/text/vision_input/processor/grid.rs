@@ -39,7 +39,7 @@ impl Grid {
         })
     }
 
-    pub fn resized(&self, cells: Size) -> Size {
+    fn resized(&self, cells: Size) -> Size {
         Size { height: cells.height * self.cell, width: cells.width * self.cell }
     }
 }

@@ -4,10 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crynux_protocol::images::Picture;
-use crynux_resize::resize;
 
 use super::PromptError;
-use super::config::{ImageLayout, ProcessorConfig};
+use super::config::ProcessorConfig;
 use crate::engine::PictureSource;
 use crate::text::vision_input::ImageFile;
 use crate::text::vision_input::pixel_budget::PixelPermit;
@@ -49,13 +48,7 @@ impl PendingImages {
         for (number, file) in (1..).zip(&self.files) {
             let unusable = |error| PromptError::Image(number, error);
             let picture = file.decode().map_err(unusable)?;
-            match layout {
-                ImageLayout::Tiles(tiles) => pictures.extend(tiles.pictures(picture, *filter)),
-                ImageLayout::Grid(grid) => {
-                    let size = grid.resized(grid.cells(file.size()).map_err(unusable)?);
-                    pictures.push(resize(picture, size, *filter));
-                }
-            }
+            pictures.extend(layout.pictures(picture, *filter).map_err(unusable)?);
         }
         Ok(pictures)
     }

@@ -4,15 +4,15 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crynux_protocol::description::Vision;
-use crynux_protocol::images::{Picture, VisionInput};
+use crynux_protocol::images::{MAX_IMAGES, VisionInput};
 use crynux_protocol::job::Token;
 
-use super::config::{ImageLayout, ProcessorConfig};
+use super::config::ProcessorConfig;
+use super::layout::{ImageExpansion, ImageLayout};
 use super::{PendingImages, grid, tiles};
 use crate::text::prompt::{ChatTemplates, Tokenizer, TokenizerError};
-use crate::text::vision_input::{ImageError, ImageFile, Size};
+use crate::text::vision_input::{ImageError, ImageFile};
 
-pub const MAX_IMAGES: usize = 64;
 /// The limit on a prompt's pixels before resizing, which bounds the time that decoding takes.
 pub const MAX_TOTAL_PIXELS: usize = 1 << 28;
 /// The limit on a prompt's pixels after resizing, which must fit one frame to the ranks.
@@ -43,6 +43,8 @@ pub enum PromptError {
     Unmatched { tokens: usize, images: usize },
     #[error("the prompt has a video token, or an image with no text after it")]
     Misplaced,
+    #[error("the prompt has the model's {0} token, and {0} input is not supported")]
+    UnsupportedMedium(&'static str),
     #[error("with its images the prompt has at least {tokens} tokens, and the limit is {max}")]
     TooLong { tokens: usize, max: usize },
 }
@@ -51,31 +53,22 @@ pub struct Processor {
     config: Arc<ProcessorConfig>,
     tokenizer: Tokenizer,
     templates: Option<ChatTemplates>,
-    image_token: Token,
+    vision: Vision,
     /// The image token's text.
-    placeholder: String,
+    image_token: String,
 }
 
 /// The tokens, and any pictures' sizes with the files that they come from.
 type Prompt = (Vec<Token>, Option<(VisionInput, PendingImages)>);
 
-/// The tokens and pixels that an image expands to, which depend only on its size.
-struct ImageExpansion {
-    tokens: usize,
-    pixels: usize,
-    /// The grid's rows and columns, or for tiles the image's own size.
-    shape: Size,
-}
-
 impl Processor {
     pub fn load(
         folder: &Path,
-        family: &str,
         vision: &Vision,
         tokenizer: &Tokenizer,
     ) -> Result<Self, PromptError> {
         let config =
-            ProcessorConfig::load(folder, family, vision).map_err(PromptError::Settings)?;
+            ProcessorConfig::load(folder, vision, tokenizer).map_err(PromptError::Settings)?;
         let lacks = |token| PromptError::Settings(format!("the tokenizer lacks {token}"));
         // transformers would add the token, with an id that the model has never seen.
         if matches!(config.layout, ImageLayout::Tiles(_))
@@ -86,8 +79,8 @@ impl Processor {
         Ok(Self {
             config: config.into(),
             templates: tokenizer.processor_templates(folder)?,
-            image_token: vision.image_token,
-            placeholder: tokenizer
+            vision: vision.clone(),
+            image_token: tokenizer
                 .id_to_token(vision.image_token)
                 .ok_or_else(|| lacks("an image token"))?,
             tokenizer: tokenizer.clone(),
@@ -100,7 +93,12 @@ impl Processor {
         self.templates.as_ref()
     }
 
-    /// `text` has one image token for each file. No file is decoded, so the pictures have only
+    /// Whether its templates are known to read a message's content as a string too.
+    pub fn takes_plain_text(&self) -> bool {
+        !matches!(self.config.layout, ImageLayout::Tiles(_) | ImageLayout::Grid(_))
+    }
+
+    /// `text` has one placeholder for each file. No file is decoded, so the pictures have only
     /// their sizes.
     pub fn prompt(
         &self,
@@ -113,10 +111,13 @@ impl Processor {
             false => Ok(()),
         };
         let expansions = self.expansions(&files)?;
-        let image_tokens = expansions.iter().map(|expansion| expansion.tokens).sum();
+        let image_tokens = expansions.iter().map(ImageExpansion::tokens).sum();
         check_length(image_tokens)?;
         let prompt = self.tokenizer.encode_once(&self.expand(text, &expansions)?)?;
-        let tokens = prompt.iter().filter(|&&token| token == self.image_token).count();
+        if let Some(medium) = self.vision.unsupported_medium(&prompt) {
+            return Err(PromptError::UnsupportedMedium(medium));
+        }
+        let tokens = prompt.iter().filter(|&&token| token == self.vision.image_token).count();
         if tokens != image_tokens {
             return Err(PromptError::Unmatched { tokens, images: files.len() });
         }
@@ -125,20 +126,20 @@ impl Processor {
         }
         check_length(prompt.len())?;
         let positions = match self.config.layout {
-            ImageLayout::Tiles(_) => None,
             ImageLayout::Grid(_) => {
-                let grids: Vec<_> = expansions.iter().map(|expansion| expansion.shape).collect();
-                let positions = grid::mrope_positions(&prompt, self.image_token, &grids);
+                let grids: Vec<_> = expansions.iter().map(|expansion| expansion.cells).collect();
+                let positions = grid::mrope_positions(&prompt, self.vision.image_token, &grids);
                 Some(
                     positions
                         .filter(|_| !text.contains(VIDEO_TOKEN))
                         .ok_or(PromptError::Misplaced)?,
                 )
             }
+            _ => None,
         };
-        let pictures = expansions.iter().flat_map(|expansion| self.pictures(expansion)).collect();
+        let pictures = expansions.iter().flat_map(ImageExpansion::pictures).collect();
         let images = VisionInput { pictures, levels: self.config.levels.clone(), positions };
-        let resized_pixels = expansions.iter().map(|expansion| expansion.pixels).sum();
+        let resized_pixels = expansions.iter().map(ImageExpansion::pixels).sum();
         let pending = PendingImages { files, config: self.config.clone(), resized_pixels };
         Ok((prompt, Some((images, pending))))
     }
@@ -152,57 +153,29 @@ impl Processor {
             return Err(PromptError::TooManyPixels(pixels));
         }
         let expansion = |(number, file): (usize, &ImageFile)| {
-            self.expansion(file.size()).map_err(|error| PromptError::Image(number, error))
+            self.config
+                .layout
+                .expansion(file.size())
+                .map_err(|error| PromptError::Image(number, error))
         };
         let expansions = (1..).zip(files).map(expansion).collect::<Result<Vec<_>, _>>()?;
-        match expansions.iter().map(|expansion| expansion.pixels).fold(0, usize::saturating_add) {
+        match expansions.iter().map(ImageExpansion::pixels).fold(0, usize::saturating_add) {
             pixels if pixels > MAX_RESIZED_PIXELS => Err(PromptError::TooManyResizedPixels(pixels)),
             _ => Ok(expansions),
         }
     }
 
-    fn expansion(&self, image: Size) -> Result<ImageExpansion, ImageError> {
-        Ok(match &self.config.layout {
-            ImageLayout::Tiles(tiles) => {
-                let count = tiles.count(image);
-                ImageExpansion {
-                    tokens: count * tiles.tokens,
-                    pixels: count * tiles.side.pow(2),
-                    shape: image,
-                }
-            }
-            ImageLayout::Grid(grid) => {
-                let cells = grid.cells(image)?;
-                ImageExpansion {
-                    tokens: cells.pixels(),
-                    pixels: grid.resized(cells).pixels(),
-                    shape: cells,
-                }
-            }
-        })
-    }
-
-    /// Expands each image token. This comes before tokenising, since the newlines between tiles can
-    /// merge with the text.
+    /// Expands each placeholder. This comes before tokenising, since the newlines around pictures
+    /// can merge with the text.
     fn expand(&self, text: &str, expansions: &[ImageExpansion]) -> Result<String, PromptError> {
-        let tokens = text.matches(&self.placeholder).count();
+        let layout = &self.config.layout;
+        let placeholder = layout.placeholder(&self.image_token);
+        let tokens = text.matches(placeholder).count();
         if tokens != expansions.len() {
             return Err(PromptError::Unmatched { tokens, images: expansions.len() });
         }
-        let mut images = expansions.iter().map(|expansion| match &self.config.layout {
-            ImageLayout::Tiles(tiles) => tiles.text(expansion.shape, &self.placeholder),
-            ImageLayout::Grid(_) => self.placeholder.repeat(expansion.tokens),
-        });
+        let mut images = expansions.iter().map(|it| layout.text(it, &self.image_token));
         let with_image = |piece: &str| piece.to_owned() + &images.next().unwrap_or_default();
-        Ok(text.split(&self.placeholder).map(with_image).collect())
-    }
-
-    /// An image's pictures, with their sizes but no pixels.
-    fn pictures(&self, expansion: &ImageExpansion) -> Vec<Picture> {
-        let (Size { height, width }, count) = match &self.config.layout {
-            ImageLayout::Tiles(tiles) => (tiles.tile(), tiles.count(expansion.shape)),
-            ImageLayout::Grid(grid) => (grid.resized(expansion.shape), 1),
-        };
-        vec![Picture::size_only(height, width); count]
+        Ok(text.split(placeholder).map(with_image).collect())
     }
 }

@@ -43,17 +43,20 @@ pub fn parting_at(position: usize, mut job: Job) -> Job {
     job
 }
 
-/// Text, a picture of noise, and over two pages of further text.
-pub fn with_a_picture(llm: &Llm, seed: u64, new_tokens: usize) -> Job {
+pub fn noise(seed: u64) -> ImageFile {
     let (mut random, mut file) = (Random(seed), Vec::new());
     let pixels = Vec::from_iter((0..120 * 120).map(|_| random.word() as u8));
     let writer = png::Encoder::new(&mut file, 120, 120).write_header();
     writer.unwrap().write_image_data(&pixels).unwrap();
-    let image = ImageFile::open(file, DecodeMode::Displayed).unwrap();
+    ImageFile::open(file, DecodeMode::Displayed).unwrap()
+}
+
+/// Text, a picture of noise, and over two pages of further text.
+pub fn with_a_picture(llm: &Llm, seed: u64, new_tokens: usize) -> Job {
     let prepared = llm.prepare_message(
         Default::default(),
         &"Why? ".repeat(26),
-        vec![image],
+        vec![noise(seed)],
         &Default::default(),
     );
     let message = prepared.unwrap().job;

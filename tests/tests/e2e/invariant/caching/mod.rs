@@ -3,3 +3,4 @@
 mod families;
 pub mod jobs;
 pub mod rig;
+mod whole_pictures;
