@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from reference.modern.shapes import hybrid
 from reference.shapes import PAD, SLIDING_WINDOW, Json, tiny
-from reference.vision.models import MODELS
+from reference.vision.models import IMAGE_TOKEN, MODELS
 
 # To Gemma 4 it stands for audio.
 PLACEHOLDER = "~"
@@ -129,7 +129,11 @@ CONFIGS = {
         "Ministral3", "ministral3", rope_parameters=_YARN | {"llama_4_scaling_beta": 0.3}
     ),
     "mistral3": _with_tower(
-        "Mistral3", _text("Mistral", "mistral", sliding_window=None), vision_config=_PIXTRAL
+        "Mistral3",
+        _text("Mistral", "mistral", sliding_window=None),
+        vision_config=_PIXTRAL,
+        # The default is this tokenizer's newline.
+        image_token_index=IMAGE_TOKEN,
     ),
 }
 
