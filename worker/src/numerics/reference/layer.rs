@@ -28,7 +28,7 @@ pub enum Mixer {
 
 pub enum FeedForward {
     Dense(Mlp),
-    Sparse(Experts),
+    Sparse(Box<Experts>),
 }
 
 impl Layer {
@@ -57,7 +57,7 @@ impl Layer {
             mlp_norm: parts.norm(Part::MlpNorm)?,
             feed_forward: match settings.feed_forward {
                 description::FeedForward::Experts(it) => {
-                    FeedForward::Sparse(Experts::load(parts, it)?)
+                    FeedForward::Sparse(Experts::load(parts, it)?.into())
                 }
                 description::FeedForward::Dense(it) => FeedForward::Dense(Mlp::load(parts, it)?),
             },
