@@ -15,12 +15,15 @@ pub enum MeasureRequest {
     DeviceLimits,
     /// For every rank.
     CollectiveTest(CollectiveTest),
+    /// For every rank.
+    HostReads,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub enum Measurement {
     DeviceLimits(DeviceLimits),
     CollectiveTest(CollectiveResult),
+    HostReads(HostReads),
 }
 
 /// The measured limits of a device.
@@ -29,6 +32,23 @@ pub struct DeviceLimits {
     pub memory_bytes_per_s: f64,
     /// The speed of a large matmul in the loaded model's dtype.
     pub flops_per_s: f64,
+}
+
+/// What a rank's decode passes have read of the experts in host memory, since it was last asked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct HostReads {
+    pub passes: u64,
+    /// The experts that they needed, in the layers that have some in host memory.
+    pub needed: u64,
+    /// Those of them that were not on the card.
+    pub missed: u64,
+    /// Those of the missed that then stayed there, each in place of another.
+    pub swapped: u64,
+    pub bytes: u64,
+    /// The time that the copies took.
+    pub seconds: f64,
+    /// The rate of a plain copy from pinned memory to the card.
+    pub link_bytes_per_s: f64,
 }
 
 /// One operation on known float32 values, checked and timed.

@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use crynux_protocol::description::DType;
 use crynux_protocol::diffusion::Pipeline;
-use crynux_protocol::measure::{MeasureRequest, Measurement, StepKind};
+use crynux_protocol::measure::{HostReads, MeasureRequest, Measurement, StepKind};
 use crynux_protocol::message::{Activity, Command, Generation, JoinRequest, LoadRequest, Report};
 use crynux_protocol::progress::ProgressRecord;
 use crynux_protocol::step::{Step, Work};
@@ -170,6 +170,14 @@ impl Executor {
                 let dtype = self.shard.as_ref().map_or(DType::BFloat16, |shard| shard.dtype);
                 measure::device_limits(&self.device, dtype, &self.progress)
                     .map(Measurement::DeviceLimits)
+            }
+            MeasureRequest::HostReads => {
+                let reads = match self.shard.as_ref().map(|shard| &shard.model) {
+                    Some(LoadedModel::Decoder(model)) => model.take_host_reads()?,
+                    _ => HostReads::default(),
+                };
+                let link_bytes_per_s = measure::host_link_rate(&self.device, &self.progress)?;
+                Ok(Measurement::HostReads(HostReads { link_bytes_per_s, ..reads }))
             }
             MeasureRequest::CollectiveTest(wanted) => {
                 let group = self.group.as_ref().ok_or_else(|| {

@@ -11,6 +11,8 @@ use tch::{Kind, Tensor};
 
 use crate::device::{Device, kind_of};
 use crate::error::Result;
+use crate::sys::kernel::Address;
+use crate::sys::pinned::PinnedMemory;
 
 const TRIALS: usize = 7;
 
@@ -20,20 +22,7 @@ pub fn device_limits(
     progress: &ProgressRecord,
 ) -> Result<DeviceLimits> {
     let random = |shape: &[i64]| Tensor::f_randn(shape, (kind_of(dtype), device.torch()));
-    // The median of several trials, after one to warm up.
-    let seconds = |repeats: usize, work: &mut dyn FnMut() -> Result<()>| -> Result<f64> {
-        let mut times = Vec::new();
-        for _ in 0..=TRIALS {
-            device.synchronize()?;
-            let started = Instant::now();
-            (0..repeats).try_for_each(|_| work())?;
-            device.synchronize()?;
-            times.push(started.elapsed().as_secs_f64() / repeats as f64);
-            progress.tick();
-        }
-        times[1..].sort_by(f64::total_cmp);
-        Ok(times[1 + TRIALS / 2])
-    };
+    let seconds = |repeats, work: &mut dyn FnMut() -> _| seconds(device, progress, repeats, work);
 
     let matrix_rate = |kind: Kind, side: i64, repeats: usize| -> Result<f64> {
         let square = || Tensor::f_randn([side, side], (kind, device.torch()));
@@ -45,12 +34,14 @@ pub fn device_limits(
     let (memory_bytes_per_s, flops_per_s) = match *device {
         // A card's rate counts the bytes that a copy reads and those that it writes.
         Device::Cuda { .. } => {
-            let bytes = 1 << 30;
-            let from = random(&[bytes / dtype.bytes() as i64])?;
-            let mut to = from.f_empty_like()?;
-            let copy = seconds(20, &mut || Ok(to.f_copy_(&from)?))?;
-            drop((from, to));
-            (2.0 * bytes as f64 / copy, matrix_rate(kind_of(dtype), 8192, 5)?)
+            let copy_rate = |bytes: i64| -> Result<f64> {
+                let from = random(&[bytes / dtype.bytes() as i64])?;
+                let mut to = from.f_empty_like()?;
+                Ok(2.0 * bytes as f64 / seconds(20, &mut || Ok(to.f_copy_(&from)?))?)
+            };
+            // Experts may fill nearly all of the card.
+            let rate = copy_rate(1 << 30).or_else(|_| copy_rate(1 << 28))?;
+            (rate, matrix_rate(kind_of(dtype), 8192, 5)?)
         }
         // A processor writes far more slowly than it reads, and decoding only reads. Unless it has
         // instructions for the dtype, its best is to compute in float32.
@@ -61,6 +52,35 @@ pub fn device_limits(
     };
     device.release_cached_memory()?;
     Ok(DeviceLimits { memory_bytes_per_s, flops_per_s })
+}
+
+/// The rate of a plain copy from pinned memory to the card, and 0 on the CPU.
+pub fn host_link_rate(device: &Device, progress: &ProgressRecord) -> Result<f64> {
+    let (Some(stream), bytes) = (device.stream(), 128 << 20) else { return Ok(0.0) };
+    let from = PinnedMemory::new(bytes)?;
+    let to = Tensor::f_empty([bytes as i64], (Kind::Uint8, device.torch()))?;
+    let mut copy = || stream.copy(Address::of(&to), from.address(), bytes);
+    Ok(bytes as f64 / seconds(device, progress, 4, &mut copy)?)
+}
+
+/// The median time of `work` in several trials, after one to warm up.
+fn seconds(
+    device: &Device,
+    progress: &ProgressRecord,
+    repeats: usize,
+    work: &mut dyn FnMut() -> Result<()>,
+) -> Result<f64> {
+    let mut times = Vec::new();
+    for _ in 0..=TRIALS {
+        device.synchronize()?;
+        let started = Instant::now();
+        (0..repeats).try_for_each(|_| work())?;
+        device.synchronize()?;
+        times.push(started.elapsed().as_secs_f64() / repeats as f64);
+        progress.tick();
+    }
+    times[1..].sort_by(f64::total_cmp);
+    Ok(times[1 + TRIALS / 2])
 }
 
 /// The words of a cache line.

@@ -5,6 +5,7 @@ use std::env;
 use crynux_protocol::message::Device;
 
 use super::card::{Card, CardState, MIB};
+use super::host_memory::{self, HostMemory};
 use super::selection::{Selection, select};
 use super::visibility::{self, Visible};
 use super::{DeviceError, DeviceKind, DeviceOptions, Machine, OtherMachine, Platform, Slot};
@@ -25,19 +26,23 @@ impl Machine {
     pub fn describe(options: &DeviceOptions, other: &OtherMachine) -> Result<Machine, DeviceError> {
         let slots = match discover_devices(options, other)? {
             Discovered::Cpu { .. } => cpu::slots(options),
-            Discovered::Cuda(selection) => cuda_slots(&selection.selected, options),
+            Discovered::Cuda(selection) => {
+                let available = other.gpus_from.is_none().then(host_memory::available_bytes);
+                cuda_slots(&selection.selected, options, available.unwrap_or(0))
+            }
         };
         Ok(Machine::new(slots, other.platform.unwrap_or_else(Platform::detect)))
     }
 }
 
-fn cuda_slots(cards: &[Card], options: &DeviceOptions) -> Vec<Slot> {
+fn cuda_slots(cards: &[Card], options: &DeviceOptions, available_bytes: u64) -> Vec<Slot> {
     let ranks_per_card = options.ranks.filter(|_| options.share_gpu).unwrap_or(1);
     let slot = |card: &Card| Slot {
         device: Device::Cuda { uuid: card.uuid.clone() },
         name: card.name.clone(),
         free_bytes: card.free_mib * MIB / ranks_per_card as u64,
         architecture: card.architecture,
+        host: HostMemory { available_bytes, slots: cards.len() * ranks_per_card },
     };
     cards.iter().flat_map(|card| vec![slot(card); ranks_per_card]).collect()
 }
@@ -127,8 +132,9 @@ mod tests {
             name: "A".into(),
             free_bytes: 300 * MIB,
             architecture: None,
+            host: HostMemory { available_bytes: 7, slots: 3 },
         };
-        assert_eq!(cuda_slots(&cards, &options), vec![slot; 3]);
+        assert_eq!(cuda_slots(&cards, &options, 7), vec![slot; 3]);
     }
 
     #[test]

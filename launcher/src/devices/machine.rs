@@ -6,6 +6,8 @@ use crynux_protocol::links::LinkSpeed;
 use crynux_protocol::message::Device;
 use serde::{Deserialize, Serialize};
 
+use super::HostMemory;
+
 /// What the planner and the engine know of the machine.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Machine {
@@ -27,11 +29,14 @@ pub struct Slot {
     pub free_bytes: u64,
     /// A card's compute capability, as in `sm_86`, if it is known.
     pub architecture: Option<u32>,
+    /// Where a card keeps the experts that it has no room for.
+    pub host: HostMemory,
 }
 
 impl Slot {
     pub fn cpu(name: String, threads: usize, free_bytes: u64) -> Self {
-        Self { device: Device::Cpu { threads }, name, free_bytes, architecture: None }
+        let (device, host) = (Device::Cpu { threads }, HostMemory::UNKNOWN);
+        Self { device, name, free_bytes, architecture: None, host }
     }
 }
 
@@ -69,8 +74,16 @@ impl Machine {
     pub fn one_replica(&self) -> Self {
         let size = self.slots_of(0).len();
         let least = |index: usize| {
-            let free = self.slots[index..].iter().step_by(size).map(|slot| slot.free_bytes).min();
-            Slot { free_bytes: free.unwrap_or_default(), ..self.slots[index].clone() }
+            let alike = || self.slots[index..].iter().step_by(size);
+            let free_bytes = alike().map(|slot| slot.free_bytes).min().unwrap_or_default();
+            let host = HostMemory {
+                available_bytes: alike()
+                    .map(|it| it.host.available_bytes)
+                    .min()
+                    .unwrap_or_default(),
+                slots: alike().map(|slot| slot.host.slots).fold(1, Ord::max),
+            };
+            Slot { free_bytes, host, ..self.slots[index].clone() }
         };
         Self { slots: (0..size).map(least).collect(), replicas: 1, ..*self }
     }

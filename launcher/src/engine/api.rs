@@ -10,7 +10,8 @@ use crynux_protocol::diffusion::{ImageJob, Pipeline};
 use crynux_protocol::job::{Job, Token};
 use crynux_protocol::links::Transport;
 use crynux_protocol::measure::{
-    CollectiveResult, CollectiveTest, DeviceLimits, MeasureRequest, Measurement, Timeline,
+    CollectiveResult, CollectiveTest, DeviceLimits, HostReads, MeasureRequest, Measurement,
+    Timeline,
 };
 use crynux_protocol::step::TaskId;
 
@@ -269,6 +270,17 @@ impl Engine {
         }
     }
 
+    /// Each rank's reads of experts since the last call, on the same conditions.
+    pub fn host_reads(&self) -> Result<Vec<HostReads>, EngineError> {
+        let measurements =
+            self.query(|reply| Input::Measure(MeasureRequest::HostReads, reply))??;
+        let reads = |measurement| match measurement {
+            Measurement::HostReads(reads) => Ok(reads),
+            _ => Err(EngineError::Refused(WRONG_MEASUREMENT.into())),
+        };
+        measurements.into_iter().map(reads).collect()
+    }
+
     /// Runs a collective on the first group, and returns each rank's result. A model must be
     /// loaded, and no task running.
     pub fn test_collective(
@@ -279,7 +291,7 @@ impl Engine {
             self.query(|reply| Input::Measure(MeasureRequest::CollectiveTest(test), reply))??;
         let result = |measurement| match measurement {
             Measurement::CollectiveTest(result) => Ok(result),
-            Measurement::DeviceLimits(_) => Err(EngineError::Refused(WRONG_MEASUREMENT.into())),
+            _ => Err(EngineError::Refused(WRONG_MEASUREMENT.into())),
         };
         measurements.into_iter().map(result).collect()
     }

@@ -151,7 +151,9 @@ impl CacheRules<'_> {
     }
 
     fn chunk_tokens(&self) -> usize {
-        let wanted = self.options.chunk_tokens.unwrap_or(match (self.is_cuda, self.is_pipelined) {
+        // Each chunk reads all the experts in host memory, so those are worth long ones.
+        let is_pipelined = self.is_pipelined && self.options.experts_in_host == 0;
+        let wanted = self.options.chunk_tokens.unwrap_or(match (self.is_cuda, is_pipelined) {
             (true, false) => CHUNK_TOKENS_ON_CARDS,
             // Stages work at once only on different chunks.
             (true, true) => LEAST_CHUNK_TOKENS_ON_CARDS,

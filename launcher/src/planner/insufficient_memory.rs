@@ -47,6 +47,11 @@ pub enum Suggestion {
         number: usize,
         free_bytes: u64,
     },
+    /// For experts, in place of the present `limit`.
+    HostMemory {
+        gib: u64,
+        limit: Bytes,
+    },
 }
 
 /// Options to add, or to put in place of those that were given.
@@ -215,6 +220,14 @@ impl Suggestion {
             (Self::TensorParallel, _) => {
                 "--mode tensor-parallel --tp-fallback reduce-gpus (which gives different results)"
                     .into()
+            }
+            (Self::HostMemory { gib, limit: Bytes(0) }, _) => {
+                format!("{gib} GiB of host memory for experts (--host-memory {gib})")
+            }
+            (Self::HostMemory { gib, limit }, _) => {
+                format!(
+                    "{gib} GiB of host memory for experts, and not {limit} (--host-memory {gib})"
+                )
             }
             (Self::Cards { number, free_bytes }, _) => {
                 format!("{} of {} free", count(number, "GPU"), Bytes(free_bytes))

@@ -71,11 +71,15 @@ pub fn is_faster(model: &Description, plan: &Plan, other: &Plan, link: LinkSpeed
 fn seconds(model: &Description, plan: &Plan, link: LinkSpeed, (batch, length): Load) -> f64 {
     let [tasks, prompt, new, ranks] =
         [batch, length, NEW_TOKENS, plan.world_size()].map(|it| it as f64);
+    let transfer = |bytes: usize| bytes as f64 / link.bytes_per_s;
+    let chunks = plan.paging.map_or(1, |it| length.div_ceil(it.chunk_tokens));
     let compute = |rank| {
         let cost = RankCost::of(model, plan, rank, batch, length, NEW_TOKENS);
-        (cost.prefill_flops / FLOPS_PER_S, cost.step_bytes as f64 / MEMORY_BYTES_PER_S)
+        (
+            (cost.prefill_flops / FLOPS_PER_S).max(transfer(chunks * rank.host_bytes as usize)),
+            cost.step_bytes as f64 / MEMORY_BYTES_PER_S + transfer(cost.host_step_bytes as usize),
+        )
     };
-    let transfer = |bytes: usize| bytes as f64 / link.bytes_per_s;
     let (prefill, step) = match plan.mode {
         Mode::TensorParallel => {
             let ((prefill, step), traffic) = (compute(&plan.ranks[0]), Traffic::of(model, plan));
@@ -92,8 +96,7 @@ fn seconds(model: &Description, plan: &Plan, link: LinkSpeed, (batch, length): L
             let (prefill, step) = stages.fold((0.0, 0.0), |sum, it| (sum.0 + it.0, sum.1 + it.1));
             let hops = (ranks - 1.0) * 2.0 * transfer(model.hidden * plan.dtype.bytes());
             // The stages work on several chunks at once, after the first has passed them all.
-            let chunks =
-                tasks * plan.paging.map_or(1, |it| length.div_ceil(it.chunk_tokens)) as f64;
+            let chunks = tasks * chunks as f64;
             let busy = (chunks + ranks - 1.0) / (chunks * ranks);
             ((prefill + prompt * hops) * busy, step + tasks * hops)
         }

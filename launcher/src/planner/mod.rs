@@ -5,13 +5,16 @@
 //! (`cost`) then settles the context (`context`), the stages (`placement`) and the cache
 //! (`cache`), or explains why the model does not fit (`insufficient_memory`). Where both modes
 //! give the same results, the speed of the `links` and each rank's `work` choose between them.
-//! `speculation` then plans again with what drafts take, as far as that fits.
+//! `speculation` then plans again with what drafts take, as far as that fits. A model that
+//! does not fit is planned again with `host_experts`.
 
 mod cache;
 mod context;
 mod cost;
 mod drafts_report;
 mod fingerprint;
+mod host_experts;
+mod host_experts_report;
 mod image_pipeline;
 mod insufficient_memory;
 mod links;
@@ -27,6 +30,7 @@ mod speculation;
 mod work;
 
 pub use drafts_report::DraftsReport;
+pub use host_experts_report::HostExpertsReport;
 pub use image_pipeline::plan_pipeline;
 pub use insufficient_memory::{InsufficientMemory, LowerPrecision, Suggestion};
 pub use links::{Traffic, assumed_link_speed};

@@ -9,6 +9,8 @@ use crynux_protocol::description::{Description, Quantize};
 use crynux_protocol::draft::{MAX_DRAFTS, Speculation};
 use crynux_protocol::plan::{CacheDType, Numerics, Transformers};
 
+use crate::util::units::parse_fraction;
+
 /// A longer chunk is no faster, and would stall every other task for seconds.
 const MAX_CHUNK_TOKENS: u64 = 32_768;
 const MAX_CACHE_TOKENS: u64 = 1 << 32;
@@ -66,6 +68,22 @@ pub struct PlanOptions {
     )]
     pub draft: Option<String>,
 
+    /// The most host memory on each machine for experts that do not fit on the GPUs, under invariant
+    /// numerics; 0 turns that off. It changes no result [default: most of what is available]
+    #[arg(long, env = "CRYNUX_LAUNCH_HOST_MEMORY", value_name = "GIB", value_parser = gibibytes)]
+    pub host_memory: Option<u64>,
+
+    /// Keep at least this share of the experts in host memory, which leaves more of the GPUs to the
+    /// KV cache [default: those that do not fit]
+    #[arg(
+        long,
+        env = "CRYNUX_LAUNCH_HOST_EXPERTS",
+        value_name = "FRACTION",
+        value_parser = parse_fraction,
+        hide_short_help = true
+    )]
+    pub host_experts: Option<f64>,
+
     /// The most tokens in the KV cache, over all tasks [default: what fits]
     #[arg(
         long,
@@ -119,6 +137,10 @@ pub struct PlanOptions {
     /// Set by the planner, to the context without speculation. None of it is given up for more rows.
     #[arg(skip)]
     pub plain_context: usize,
+
+    /// Set by the planner, to how many experts of all layers together are in host memory.
+    #[arg(skip)]
+    pub experts_in_host: usize,
 
     /// Set by the planner, to the drafter that a plan must have.
     #[arg(skip)]
@@ -185,6 +207,12 @@ fn draft_model(name: &str) -> Result<String, &'static str> {
         true => Err("it must name a model; --speculate takes a number of drafts"),
         false => Ok(name.into()),
     }
+}
+
+fn gibibytes(text: &str) -> Result<u64, &'static str> {
+    let number = text.trim().parse().ok().filter(|number| (0.0..=1e6).contains(number));
+    let bytes = number.map(|number: f64| (number * (1u64 << 30) as f64) as u64);
+    bytes.ok_or("it must be a number of GiB from 0 to 1000000, such as 64")
 }
 
 fn tokens_up_to(most: u64) -> RangedU64ValueParser<usize> {

@@ -10,7 +10,7 @@ use super::cache::{CacheRules, Concurrency};
 use super::cost::{CacheSize, LayerSpan, MemoryModel, RankShard, Role, Workload};
 use super::options::PlanOptions;
 use super::parallelism::Parallelism;
-use super::sharding::{shard_drafter, shard_layer};
+use super::sharding::{host_experts_by_layer, shard_drafter, shard_layer};
 use crate::devices::Machine;
 use crate::util::search::largest;
 
@@ -19,6 +19,8 @@ use crate::util::search::largest;
 struct RankSpec {
     slot: usize,
     free_bytes: u64,
+    /// The most host memory that its experts may take.
+    host_bytes: u64,
     role: Role,
     /// An index into [`Placer::rank_plans`].
     shard: usize,
@@ -90,6 +92,7 @@ impl<'a> Placer<'a> {
                 RankSpec {
                     slot,
                     free_bytes: machine.slots[slot].free_bytes,
+                    host_bytes: machine.slots[slot].host.share(options.host_memory),
                     role,
                     shard,
                     min_layers,
@@ -120,7 +123,22 @@ impl<'a> Placer<'a> {
         });
         let costs = costs.collect();
         let candidates = orders.into_iter().map(specs_for).collect();
-        Self { model, parallelism, options, is_cuda, rank_plans, costs, candidates }
+        let mut placer =
+            Self { model, parallelism, options, is_cuda, rank_plans, costs, candidates };
+        if options.experts_in_host > 0 {
+            placer.set_host_experts(options.experts_in_host);
+        }
+        placer
+    }
+
+    /// See [`PlanOptions::experts_in_host`].
+    pub fn set_host_experts(&mut self, total: usize) {
+        let counts = host_experts_by_layer(self.model, total);
+        for (rank_plan, costs) in self.rank_plans.iter_mut().zip(&mut self.costs) {
+            let shards = &mut rank_plan.layer_shards;
+            shards.iter_mut().zip(&counts).for_each(|(shard, &count)| shard.host_experts = count);
+            costs.layers.set_host_experts(shards);
+        }
     }
 
     pub fn fits(&self, context: usize, concurrency: Concurrency) -> bool {
@@ -157,6 +175,7 @@ impl<'a> Placer<'a> {
             let (costs, workload) = (&self.costs[spec.shard], Workload { context, cache });
             let parts = costs.parts(spec.role, span, &workload);
             (rank.memory_parts, rank.memory_bytes) = (parts, parts.total());
+            rank.host_bytes = span.host;
             rank.drafter = costs.drafter_shard(spec.role, &workload).map(Box::new);
         }
         let token_capacity = self.cache_rules(group, context).token_capacity(&cache);
@@ -235,7 +254,8 @@ impl<'a> Placer<'a> {
         let total = group.iter().try_fold(0, |total, spec| {
             let costs = &self.costs[spec.shard];
             let spare_bytes = spec.free_bytes.checked_sub(costs.fixed(spec.role, workload))?;
-            let layer_count = costs.layers.max_layers(spare_bytes, &workload.cache);
+            let layer_count =
+                costs.layers.max_layers(spare_bytes, spec.host_bytes, &workload.cache);
             (layer_count >= spec.min_layers).then_some(total + layer_count)
         });
         total.is_some_and(|total| total >= self.model.layers.len())
@@ -249,7 +269,10 @@ impl<'a> Placer<'a> {
             // Two fractions, compared exactly by cross-multiplying.
             let scaled_usage = |stage: usize, other: usize| {
                 let bytes = self.memory(&group[stage], layer_counts[stage] + 1, workload);
-                u128::from(bytes) * u128::from(group[other].free_bytes)
+                let layers = &self.costs[group[stage].shard].layers;
+                let host_bytes = layers.largest_span(layer_counts[stage] + 1).host;
+                let overflows_host = host_bytes > group[stage].host_bytes;
+                (overflows_host, u128::from(bytes) * u128::from(group[other].free_bytes))
             };
             let emptiest =
                 (0..group.len()).min_by(|&a, &b| scaled_usage(a, b).cmp(&scaled_usage(b, a)));

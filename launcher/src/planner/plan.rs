@@ -18,7 +18,7 @@ use super::precision::{PrecisionError, check_architecture, check_dtype};
 use super::speculation::PlanInputs;
 use crate::devices::{Machine, ring_order_matters};
 use crate::models::MAX_POSITIONS;
-use crate::util::units::count;
+use crate::util::units::{Bytes, count};
 
 #[derive(Debug, thiserror::Error)]
 pub enum PlanError {
@@ -42,6 +42,13 @@ pub enum PlanError {
     Precision(#[from] PrecisionError),
     #[error("{0}")]
     DoesNotFit(Box<InsufficientMemory>),
+    #[error("--host-experts needs {0}")]
+    NoHostExperts(&'static str),
+    #[error(
+        "--host-experts needs {needed} of host memory, and the limit is {limit}; ask for a smaller \
+         share, or raise --host-memory"
+    )]
+    HostExpertsOverLimit { needed: Bytes, limit: Bytes },
     #[error("{0}")]
     PipelineDoesNotFit(String),
     #[error(
@@ -75,7 +82,7 @@ pub fn plan_with_drafter(
     check_dtype(model, dtype, machine)?;
     check_architecture(machine, &options)?;
     let inputs = PlanInputs { model, dtype, machine: &machine.one_replica(), links: machine.links };
-    let mut plan = inputs.plan_with_speculation(drafter, &options)?;
+    let mut plan = inputs.plan_with_host_experts(drafter, &options)?;
     let follows_ring = ring_order_matters(plan.numerics, plan.mode, plan.world_size());
     if machine.replicas > 1 && machine.is_cuda() && follows_ring {
         return Err(PlanError::ReplicasMayDiffer(plan.world_size()));

@@ -139,6 +139,7 @@ impl PlanOptions {
     fn invariant_option(&self) -> Option<&'static str> {
         let cache = (self.kv_cache == CacheDType::Fp8).then_some("--kv-cache fp8");
         let draft = self.draft.as_ref().map(|_| "--draft");
-        self.quantize.map(|_| "--quantize").or(cache).or(draft)
+        let experts = self.host_experts.filter(|&share| share > 0.0).map(|_| "--host-experts");
+        self.quantize.map(|_| "--quantize").or(cache).or(draft).or(experts)
     }
 }

@@ -9,7 +9,7 @@ use crynux_protocol::plan::{MemoryParts, Mode, Numerics, Paging, Plan, Pool};
 use crynux_protocol::step::PAGE_TOKENS;
 use serde::Serialize;
 
-use super::{DraftsReport, QuantizationReport};
+use super::{DraftsReport, HostExpertsReport, QuantizationReport};
 use crate::devices::Machine;
 use crate::util::units::{Bytes, Parameters, count};
 
@@ -33,6 +33,9 @@ pub struct PlanReport {
     pub paging: Option<PagingReport>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub drafts: Option<DraftsReport>,
+    /// Its text is part of `reason`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_experts: Option<HostExpertsReport>,
     pub fingerprint: String,
     pub ranks: Vec<RankReport>,
     /// An image pipeline's parts, which its ranks' `layers` count. Its context is in pixels.
@@ -64,6 +67,8 @@ pub struct RankReport {
     pub memory_bytes: u64,
     pub memory_parts: MemoryParts,
     pub free_bytes: u64,
+    /// Its experts in host memory, which are no part of the other sizes.
+    pub host_bytes: u64,
 }
 
 impl PlanReport {
@@ -74,7 +79,8 @@ impl PlanReport {
             let shard = rank_plan.layer_shards[model.first_attention()].clone();
             (rank.heads, rank.kv_heads) = (shard.heads, shard.kv_heads);
         }
-        Self { quantization: QuantizationReport::new(model, plan), ..report }
+        let host_experts = HostExpertsReport::new(model, plan, machine.links);
+        Self { quantization: QuantizationReport::new(model, plan), host_experts, ..report }
     }
 
     /// `drafter` is the one that the plan was offered.
@@ -109,6 +115,7 @@ impl PlanReport {
                 memory_bytes: rank_plan.memory_bytes,
                 memory_parts: rank_plan.memory_parts,
                 free_bytes: slot.free_bytes,
+                host_bytes: rank_plan.host_bytes,
             }
         });
         Self {
@@ -125,6 +132,7 @@ impl PlanReport {
             token_capacity: plan.token_capacity,
             paging: plan.paging.map(PagingReport::new),
             drafts: DraftsReport::new(plan, None),
+            host_experts: None,
             fingerprint: plan.fingerprint.clone(),
             ranks: ranks.collect(),
             units: Vec::new(),
@@ -189,10 +197,14 @@ impl RankReport {
         let parts = self.memory_parts.named().into_iter().enumerate();
         let parts = parts.filter_map(|(index, part)| is_used(index).then_some(part));
         let sizes = parts.chain([("budget", self.memory_bytes), ("free", self.free_bytes)]);
-        let cells = sizes.map(|(heading, bytes)| match bytes {
-            0 => (heading, "-".into()),
-            _ => (heading, Bytes(bytes).to_string()),
-        });
+        let has_host = all.iter().any(|rank| rank.host_bytes > 0);
+        let cells =
+            sizes.chain(has_host.then_some(("host", self.host_bytes))).map(|(heading, bytes)| {
+                match bytes {
+                    0 => (heading, "-".into()),
+                    _ => (heading, Bytes(bytes).to_string()),
+                }
+            });
         [("rank", self.rank.to_string())].into_iter().chain(cells).collect()
     }
 }

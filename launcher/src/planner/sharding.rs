@@ -45,6 +45,7 @@ fn reference_shard(model: &Description, transformers: Transformers, block: Block
             kv_heads: of_mixer.of(whole.kv_heads.end),
             intermediate: unless_gathered.of(whole.intermediate.end),
             expert_intermediate: of_experts.of(whole.expert_intermediate.end),
+            ..whole
         }
     };
     RankPlan {
@@ -71,9 +72,25 @@ fn invariant_layer(layer: &Layer, world_size: usize) -> Vec<LayerShard> {
     let shard = |(rank, [heads, kv_heads]): (usize, [Range<usize>; 2])| {
         let of = |mlp: Option<&Mlp>| mlp.map_or(0..0, |it| rows(it.intermediate, rank, world_size));
         let expert_intermediate = of(layer.experts().map(|experts| &experts.mlp));
-        LayerShard { heads, kv_heads, intermediate: of(layer.mlp()), expert_intermediate }
+        let intermediate = of(layer.mlp());
+        LayerShard { heads, kv_heads, intermediate, expert_intermediate, host_experts: 0 }
     };
     heads(count, count / kv_count, world_size).into_iter().enumerate().map(shard).collect()
+}
+
+/// The most experts that each layer can have in host memory.
+pub fn movable_experts(model: &Description) -> impl Iterator<Item = usize> {
+    model.layers.iter().map(|layer| layer.experts().map_or(0, |experts| experts.count - 1))
+}
+
+/// Spreads so many experts in host memory evenly over the layers.
+pub fn host_experts_by_layer(model: &Description, total: usize) -> Vec<usize> {
+    let (all, mut before) = (movable_experts(model).sum::<usize>().max(1), 0);
+    let of_layer = |own: usize| {
+        before += own;
+        total * before / all - total * (before - own) / all
+    };
+    movable_experts(model).map(of_layer).collect()
 }
 
 /// The widest block sets the pace, so the early ranks all take that width and the last take what

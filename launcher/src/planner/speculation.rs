@@ -125,6 +125,6 @@ fn if_affordable(
     )
 }
 
-fn noted(plan: Plan, note: String) -> Plan {
+pub fn noted(plan: Plan, note: String) -> Plan {
     Plan { reason: format!("{}; {note}", plan.reason), ..plan }
 }

@@ -1,10 +1,12 @@
 //! The minimum bytes that a rank reads in a decode step, and its FLOPs in a prefill.
 
-use crynux_protocol::description::{Description, Part};
+use crynux_protocol::description::{Description, Experts, Layer, Part};
 use crynux_protocol::plan::{Plan, RankPlan, Shard};
 
 pub struct RankCost {
     pub step_bytes: u64,
+    /// Those of them that it reads from host memory.
+    pub host_step_bytes: u64,
     pub prefill_flops: f64,
 }
 
@@ -22,8 +24,7 @@ impl RankCost {
         let used_by = |tokens: usize, size: &dyn Fn(&Shard) -> u64| {
             let used = shards.iter().filter(|shard| shard.tensor.id.layer.is_some()).map(|shard| {
                 let experts = model.experts_of(shard.tensor.id);
-                let skipped = experts.map_or(0.0, |it| 1.0 - it.active as f64 / it.count as f64);
-                size(shard) as f64 * (1.0 - skipped.powi(tokens as i32))
+                size(shard) as f64 * experts.map_or(1.0, |experts| chosen_share(experts, tokens))
             });
             used.sum::<f64>() as u64
         };
@@ -46,7 +47,18 @@ impl RankCost {
         let per_token = used_by(1, &Shard::elements);
         Self {
             step_bytes: used_by(batch, &bytes) + head_bytes + (batch * cache) as u64,
+            host_step_bytes: host_step_bytes(model, rank, batch),
             prefill_flops: 2.0 * (per_token as f64 * prompt as f64 + head as f64) + attention,
         }
     }
+}
+
+/// What a step of `tokens` reads from host memory, if they choose experts at random.
+pub fn host_step_bytes(model: &Description, rank: &RankPlan, tokens: usize) -> u64 {
+    let experts = model.layers.iter().find_map(Layer::experts);
+    (rank.host_bytes as f64 * experts.map_or(0.0, |it| chosen_share(it, tokens))) as u64
+}
+
+fn chosen_share(experts: &Experts, tokens: usize) -> f64 {
+    1.0 - (1.0 - experts.active as f64 / experts.count as f64).powi(tokens as i32)
 }

@@ -90,6 +90,8 @@ pub struct RankPlan {
     pub memory_bytes: u64,
     /// What that is the sum of.
     pub memory_parts: MemoryParts,
+    /// The pinned host memory that its [`LayerShard::host_experts`] take, which is no part of that.
+    pub host_bytes: u64,
 }
 
 /// A rank's part of a layer. A range is empty where the layer has no such thing.
@@ -103,6 +105,8 @@ pub struct LayerShard {
     pub intermediate: Range<usize>,
     /// The intermediate range of each expert. Every rank holds a shard of all experts.
     pub expert_intermediate: Range<usize>,
+    /// How many experts have the rank's shard in host memory. At least one is on the card.
+    pub host_experts: usize,
 }
 
 impl LayerShard {
@@ -113,6 +117,7 @@ impl LayerShard {
             kv_heads: 0..kv_heads,
             intermediate: 0..layer.mlp().map_or(0, |mlp| mlp.intermediate),
             expert_intermediate: 0..layer.experts().map_or(0, |it| it.mlp.intermediate),
+            host_experts: 0,
         }
     }
 }
@@ -158,12 +163,13 @@ impl Plan {
         self.mode == Mode::DeviceMap && self.ranks.iter().all(|rank| rank.embeds && rank.samples)
     }
 
-    /// With those of the rank's drafter.
+    /// Those on the rank's device, with its drafter's.
     pub fn weight_bytes(&self, model: &Description, rank: usize) -> u64 {
         let rank = &self.ranks[rank];
         let own = rank.shards(model, self.numerics).into_iter();
         let drafter = rank.drafter.iter().map(|drafter| drafter.plan.memory_parts.weights);
-        own.map(|shard| shard.bytes(model, self.dtype)).chain(drafter).sum()
+        own.map(|shard| shard.bytes(model, self.dtype)).chain(drafter).sum::<u64>()
+            - rank.host_bytes
     }
 }
 
@@ -186,6 +192,7 @@ impl RankPlan {
             drafter: None,
             memory_bytes: 0,
             memory_parts: MemoryParts::default(),
+            host_bytes: 0,
         }
     }
 }

@@ -1,6 +1,7 @@
 //! The interface between the executor and a loaded model shard.
 
 use crynux_protocol::job::Job;
+use crynux_protocol::measure::HostReads;
 use crynux_protocol::step::{TaskId, Work};
 use sha2::{Digest, Sha256};
 use tch::{Device, Tensor};
@@ -15,6 +16,10 @@ pub trait Model {
     fn run(&mut self, group: &Group, work: &Work) -> Result<Vec<SampledTokens>>;
     /// Forgets every task and graph, and keeps the weights.
     fn end_generation(&mut self);
+    /// Waits for the device, and starts the counts again. The link's rate is left at 0.
+    fn take_host_reads(&self) -> Result<HostReads> {
+        Ok(HostReads::default())
+    }
 }
 
 /// A task's next tokens, which the device may still be computing.

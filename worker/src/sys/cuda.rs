@@ -157,6 +157,11 @@ impl Stream {
         Ok(unsafe { result::memcpy_htod_async(target, values, self.0) }?)
     }
 
+    /// [`Self::copy_rows`] for one run.
+    pub fn copy(self, to: Address, from: Address, bytes: usize) -> Result<()> {
+        self.copy_rows((to, bytes), (from, bytes), [1, bytes])
+    }
+
     /// Queues a copy of `rows` runs of `bytes` for a copy engine. Each side is an address that the
     /// card can reach, with the distance between its rows. A wrong one is a fault on the card.
     pub fn copy_rows(

@@ -11,6 +11,7 @@ pub mod nccl;
 pub mod nvrtc;
 pub mod os;
 pub mod peer;
+pub mod pinned;
 pub mod segment;
 pub mod shared;
 pub mod torch;

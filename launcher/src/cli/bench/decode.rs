@@ -10,6 +10,7 @@ use crate::frontends::bench::{self, ShardExchanges, Speculating, Workload};
 use crate::planner::{ModeChoice, PlanOptions};
 use crate::ranks::cluster::ClusterOptions;
 use crate::ranks::supervisor::ExchangeChoice;
+use crate::util::units::parse_fraction;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -22,7 +23,7 @@ pub struct Args {
     shard_of: Option<u16>,
     /// Speculate with a plain run's own tokens as drafts, each right with this probability
     /// (invariant only)
-    #[arg(long, value_name = "FRACTION", value_parser = fraction)]
+    #[arg(long, value_name = "FRACTION", value_parser = parse_fraction)]
     scripted_drafts: Option<f64>,
     #[command(flatten)]
     format: OutputFormat,
@@ -95,9 +96,4 @@ impl Args {
         ensure!(speculates || !is_scripted, "--scripted-drafts cannot go with --speculate off");
         Ok(speculates)
     }
-}
-
-fn fraction(text: &str) -> Result<f64, &'static str> {
-    let share = text.parse().ok().filter(|share| (0.0..=1.0).contains(share));
-    share.ok_or("it must be a number from 0 to 1")
 }

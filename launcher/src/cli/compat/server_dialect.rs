@@ -4,6 +4,8 @@ use super::dialect::{Dialect, Value};
 use super::replica_options::parse_tokens;
 
 const ALWAYS_ON: &str = "that is always on";
+const HOST_EXPERTS: &str =
+    "experts that do not fit the GPUs go to host memory by themselves, up to --host-memory";
 
 pub const DIALECT: Dialect = Dialect {
     command: "serve",
@@ -61,6 +63,8 @@ pub const DIALECT: Dialect = Dialect {
             "each task gets as many drafts as save time, unless --speculate gives a number",
         ),
         ("-cd --ctx-size-draft", Value::Required, "the draft model has the model's context"),
+        ("-cmoe --cpu-moe", Value::None, HOST_EXPERTS),
+        ("-ncmoe --n-cpu-moe --cpu-offload-gb", Value::Required, HOST_EXPERTS),
         ("--swap-space", Value::Required, "the KV cache is never swapped out"),
         (
             "--disable-log-requests --no-enable-log-requests --disable-log-stats",
@@ -104,8 +108,8 @@ pub const DIALECT: Dialect = Dialect {
         ),
         ("--enforce-eager", "leave it out; CUDA graphs cannot be turned off"),
         (
-            "--cpu-offload-gb -cmoe --cpu-moe -ncmoe --n-cpu-moe -ot --override-tensor",
-            "the whole model must fit on the GPUs; try --quantize int4",
+            "-ot --override-tensor",
+            "leave it out; experts that do not fit the GPUs go to host memory by themselves",
         ),
         (
             "--temp --temperature --top-k --top-p --min-p --seed --override-generation-config",

@@ -7,6 +7,7 @@ use crynux_protocol::description::DType;
 use crynux_protocol::plan::{Mode, Numerics};
 use serde::Serialize;
 
+use super::host_reads::HostReadsReport;
 use super::workload::Timing;
 use super::{BenchError, ShardExchanges, Speculating, SpeculationReport, Workload};
 use crate::devices::Machine;
@@ -43,6 +44,9 @@ pub struct DecodeReport {
     pub limit_tokens_per_s: f64,
     #[serde(rename = "share_of_floor")]
     pub share_of_limit: f64,
+    /// Present if experts are in host memory, unless it speculates.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_reads: Option<HostReadsReport>,
     /// Present if the speeds above are those with speculation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub speculation: Option<SpeculationReport>,
@@ -60,8 +64,16 @@ pub fn decode(
     let (description, plan) = (model.description(), model.plan());
     let (prompt, new) = (workload.prompt_tokens as usize, workload.new_tokens as usize);
     workload.check(model)?;
+    let mut host_reads = Vec::new();
     let (timing, speculation) = match speculating {
         Some(it) => it.measure(engine, model, workload).map(|(own, report)| (own, Some(report)))?,
+        None if plan.ranks.iter().any(|rank| rank.host_bytes > 0) => {
+            workload.run(engine, model)?;
+            engine.host_reads()?;
+            let timing = workload.median_of_warm_runs(engine, model)?;
+            host_reads = engine.host_reads()?;
+            (timing, None)
+        }
         None => (workload.median_run(engine, model)?, None),
     };
     let Timing { prefill_ms, tokens_per_s: decode_tokens_per_s } = timing;
@@ -81,6 +93,7 @@ pub fn decode(
     let (bytes_per_step, flops) = costs.fold((0, 0.0), |(bytes, flops), cost| {
         (bytes + cost.step_bytes, flops + cost.prefill_flops)
     });
+    host_reads.truncate(sequential_ranks.len());
     let limit_tokens_per_s =
         concurrent_tasks as f64 * limits.memory_bytes_per_s / bytes_per_step as f64;
     Ok(DecodeReport {
@@ -100,6 +113,11 @@ pub fn decode(
         matrix_flops_per_s: limits.flops_per_s,
         limit_tokens_per_s,
         share_of_limit: decode_tokens_per_s / limit_tokens_per_s,
+        host_reads: HostReadsReport::new(
+            &host_reads,
+            [batch, concurrent_tasks],
+            decode_tokens_per_s,
+        ),
         speculation,
     })
 }
@@ -139,6 +157,7 @@ impl fmt::Display for DecodeReport {
             Bytes(self.bytes_per_step),
             self.memory_bytes_per_s / 1e9
         )?;
+        self.host_reads.iter().try_for_each(|reads| write!(f, "\n{reads}"))?;
         self.speculation.iter().try_for_each(|speculation| write!(f, "\n{speculation}"))?;
         self.shard.map_or(Ok(()), |shard| write!(f, "\n{shard}"))
     }

@@ -3,6 +3,7 @@
 mod collectives;
 mod decode;
 mod error;
+mod host_reads;
 mod rig;
 mod scaling;
 mod serve;

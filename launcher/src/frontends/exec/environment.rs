@@ -146,6 +146,7 @@ mod tests {
             name: "A".into(),
             architecture: None,
             free_bytes: 1,
+            host: crate::devices::HostMemory::UNKNOWN,
         });
         let cluster =
             ClusterSlots { slots: slots.into(), own, models: Vec::new(), is_networked: false };

@@ -1,6 +1,5 @@
 //! The memory of a rank's layers: their weights and their part of the cache.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crynux_protocol::description::Layer;
@@ -9,7 +8,7 @@ use crynux_protocol::step::PAGE_TOKENS;
 
 use super::allocator::allocated;
 use super::invariant::unconfirmed_updates;
-use super::weights::{Weights, first_alike_layers};
+use super::weights::{LayerWeights, Weights, first_alike_layers};
 use super::{CacheSize, FLOAT32, REFERENCE_ROWS, RankShard};
 
 /// The bytes of consecutive layers.
@@ -23,10 +22,20 @@ pub struct LayerSpan {
     /// One row's state in linear attention.
     pub state: u64,
     /// What linear attention keeps until drafts are confirmed.
-    pub unconfirmed_updates: u64,
+    unconfirmed_updates: u64,
+    /// The experts in host memory, which are no part of `weights`.
+    pub host: u64,
+    /// What the card takes to stage those of any one layer.
+    staging: u64,
 }
 
 impl LayerSpan {
+    /// What the layers add to the rank's activations. One layer's experts are staged while the one
+    /// before it runs.
+    pub fn scratch(&self) -> u64 {
+        self.unconfirmed_updates + 2 * self.staging
+    }
+
     fn combine(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
         Self {
             weights: Weights {
@@ -38,6 +47,8 @@ impl LayerSpan {
             windowed: combine(self.windowed, other.windowed),
             state: combine(self.state, other.state),
             unconfirmed_updates: combine(self.unconfirmed_updates, other.unconfirmed_updates),
+            host: combine(self.host, other.host),
+            staging: self.staging.max(other.staging),
         }
     }
 
@@ -48,6 +59,7 @@ impl LayerSpan {
 
 pub struct LayerCosts {
     is_cuda: bool,
+    weights: Vec<LayerWeights>,
     layers: Vec<LayerSpan>,
     /// Indexed by layer count: no span of that many layers has more of anything.
     largest: Vec<LayerSpan>,
@@ -55,23 +67,36 @@ pub struct LayerCosts {
 
 impl LayerCosts {
     pub fn new(shard: &RankShard) -> Self {
-        let mut known = BTreeMap::new();
-        let layers = shard.layers().zip(first_alike_layers(shard.model));
-        let layers = Vec::from_iter(layers.map(|((layer, own), first)| {
+        let mut weights: Vec<LayerWeights> = Vec::new();
+        for first in first_alike_layers(shard.model) {
+            let known = weights.get(first).cloned();
+            weights.push(known.unwrap_or_else(|| LayerWeights::new(shard, first)));
+        }
+        let layers = Vec::from_iter(shard.layers().map(|(layer, own)| {
             let head_bytes = |head_dim| shard.cache_dtype.head_bytes(head_dim, shard.dtype);
             let head_bytes = layer.attention().map_or(0, |it| head_bytes(it.head_dim));
             let attention = (2 * own.kv_heads.len() * head_bytes) as u64;
             let windowed = layer.window().map_or(0, |_| attention);
             LayerSpan {
-                weights: *known.entry(first).or_insert_with(|| Weights::of_layer(shard, first)),
                 attention,
                 full: attention - windowed,
                 windowed,
                 state: state_bytes(layer, own, shard.numerics),
                 unconfirmed_updates: unconfirmed_updates(shard, layer, own),
+                ..LayerSpan::default()
             }
         }));
-        Self { is_cuda: shard.is_cuda, largest: largest_spans(&layers), layers }
+        let mut costs = Self { is_cuda: shard.is_cuda, weights, layers, largest: Vec::new() };
+        costs.set_host_experts(&shard.rank_plan.layer_shards);
+        costs
+    }
+
+    pub fn set_host_experts(&mut self, shards: &[LayerShard]) {
+        for ((span, weights), own) in self.layers.iter_mut().zip(&self.weights).zip(shards) {
+            (span.weights, span.host) = weights.with_host_experts(own.host_experts, self.is_cuda);
+            span.staging = allocated(span.host, self.is_cuda);
+        }
+        self.largest = largest_spans(&self.layers);
     }
 
     pub fn span(&self, layers: Range<usize>) -> LayerSpan {
@@ -83,13 +108,14 @@ impl LayerCosts {
         self.largest[layer_count]
     }
 
-    /// The most layers that fit in `bytes`, whichever they are.
-    pub fn max_layers(&self, bytes: u64, cache: &CacheSize) -> usize {
-        self.largest.partition_point(|span| self.total(span, cache) <= bytes) - 1
+    /// The most layers that fit in `bytes` and `host_bytes`, whichever they are.
+    pub fn max_layers(&self, bytes: u64, host_bytes: u64, cache: &CacheSize) -> usize {
+        let fits = |span: &LayerSpan| self.total(span, cache) <= bytes && span.host <= host_bytes;
+        self.largest.partition_point(fits) - 1
     }
 
     fn total(&self, span: &LayerSpan, cache: &CacheSize) -> u64 {
-        span.weights.allocated + self.cache(span, cache) + span.unconfirmed_updates
+        span.weights.allocated + self.cache(span, cache) + span.scratch()
     }
 
     pub fn cache(&self, span: &LayerSpan, cache: &CacheSize) -> u64 {

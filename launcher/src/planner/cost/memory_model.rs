@@ -136,7 +136,7 @@ impl MemoryModel {
         let own = MemoryParts {
             weights: weights.bytes,
             cache: self.layers.cache(span, &workload.cache),
-            activations: prefill + decode + span.unconfirmed_updates,
+            activations: prefill + decode + span.scratch(),
             vision: if role.embeds { self.vision(workload, prefill) } else { 0 },
             sampling: if role.samples { sampling } else { 0 },
             reserve: reserve(self.is_cuda, role.has_peers) + weights.allocated - weights.bytes,

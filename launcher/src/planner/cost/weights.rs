@@ -36,10 +36,6 @@ impl Add for Weights {
 }
 
 impl Weights {
-    pub fn of_layer(shard: &RankShard, layer: usize) -> Self {
-        Self::of(shard, segments(shard, Some(layer)))
-    }
-
     /// Of some parts that belong to no layer.
     pub fn of_parts(shard: &RankShard, parts: &[Part]) -> Self {
         let all = segments(shard, None).into_iter();
@@ -47,12 +43,47 @@ impl Weights {
     }
 
     fn of(shard: &RankShard, segments: impl IntoIterator<Item = Segment>) -> Self {
-        let each = |bytes| Self { bytes, allocated: allocated(bytes, shard.is_cuda) };
         segments
             .into_iter()
             .flat_map(Segment::allocations)
-            .map(each)
+            .map(|bytes| Self::of_tensor(bytes, shard.is_cuda))
             .fold(Self::default(), Add::add)
+    }
+
+    fn of_tensor(bytes: u64, is_cuda: bool) -> Self {
+        Self { bytes, allocated: allocated(bytes, is_cuda) }
+    }
+}
+
+/// A layer's weights, of which the experts' matrices may be partly in host memory.
+#[derive(Clone)]
+pub struct LayerWeights {
+    /// With the experts' biases, row factors and column orders.
+    fixed: Weights,
+    experts: u64,
+    /// One expert's bytes in each segment.
+    expert_bytes: Vec<u64>,
+}
+
+impl LayerWeights {
+    pub fn new(shard: &RankShard, layer: usize) -> Self {
+        let experts = shard.model.layers[layer].experts().map_or(0, |it| it.count as u64);
+        let is_movable = |it: &Segment| it.stack.part.is_of_expert() && !it.stack.bias;
+        let (movable, others): (Vec<_>, Vec<_>) =
+            segments(shard, Some(layer)).into_iter().partition(is_movable);
+        let (mut fixed, mut expert_bytes) = (Weights::of(shard, others), Vec::new());
+        for [matrices, beside] in movable.into_iter().map(Segment::allocations) {
+            fixed = fixed + Weights::of_tensor(beside + matrices % experts, shard.is_cuda);
+            expert_bytes.push(matrices / experts);
+        }
+        Self { fixed, experts, expert_bytes }
+    }
+
+    /// What is on the device, and the bytes in host memory.
+    pub fn with_host_experts(&self, count: usize, is_cuda: bool) -> (Weights, u64) {
+        let (each, residents) = (self.expert_bytes.iter(), self.experts - count as u64);
+        let own = each.clone().map(|bytes| Weights::of_tensor(residents * bytes, is_cuda));
+        (own.fold(self.fixed, Add::add), count as u64 * each.sum::<u64>())
     }
 }
 

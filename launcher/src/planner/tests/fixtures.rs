@@ -5,7 +5,7 @@ use crynux_protocol::message::Device;
 use crynux_protocol::plan::{Numerics, Plan};
 use serde_json::{Value, json};
 
-use crate::devices::{Machine, Platform, Slot};
+use crate::devices::{HostMemory, Machine, Platform, Slot};
 use crate::models::ModelConfig;
 use crate::planner::{PlanError, PlanOptions, apply_precision, plan};
 
@@ -35,6 +35,7 @@ pub fn cards(free_gib: &[u64]) -> Machine {
         device: Device::Cuda { uuid: format!("GPU-{index:08x}-0000") },
         name: "A card".into(),
         free_bytes: gib * GIB,
+        host: HostMemory { available_bytes: 0, slots: free_gib.len() },
     });
     Machine::new(slots.collect(), Platform::Linux)
 }

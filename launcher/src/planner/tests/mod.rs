@@ -4,6 +4,7 @@ mod budget;
 mod drafters;
 pub mod fixtures;
 mod hardware;
+mod host_experts;
 mod precision;
 mod properties;
 mod real_models;

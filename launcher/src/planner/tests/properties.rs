@@ -81,11 +81,12 @@ prop_compose! {
         no_prefix_cache in any::<bool>(),
         quantize in select(vec![None, None, Some(Quantize::Int8), Some(Quantize::Int4)]),
         kv_cache in select(vec![CacheDType::Model, CacheDType::Model, CacheDType::Fp8]),
+        host_memory in proptest::option::weighted(0.5, 0..40 * GIB),
     ) -> PlanOptions {
         let cache_tokens = more_cache.map(|more| context.unwrap_or(1) + more);
         let options = PlanOptions {
             mode, tp_fallback, context, numerics: Some(numerics), chunk_tokens, cache_tokens,
-            no_prefix_cache, ..PlanOptions::default()
+            no_prefix_cache, host_memory, ..PlanOptions::default()
         };
         match numerics {
             Numerics::Invariant => PlanOptions { quantize, kv_cache, ..options },
@@ -332,6 +333,8 @@ proptest! {
                 assert_every_element_is_owned(&model, &planned);
                 assert_within_budget(&model, &machine, &planned);
                 assert_cache_is_within_limits(&model, &options, &planned);
+                let share = options.host_memory.unwrap_or(0) / free.len() as u64;
+                prop_assert!(planned.ranks.iter().all(|rank| rank.host_bytes <= share));
                 let options = PlanOptions {
                     chunk_tokens: None, cache_tokens: None, no_prefix_cache: false, ..options
                 };
@@ -356,6 +359,7 @@ proptest! {
                     options.kv_cache = lower.kv_cache.unwrap_or(options.kv_cache);
                     dtype = lower.dtype.unwrap_or(dtype);
                 }
+                Suggestion::HostMemory { gib, .. } => options.host_memory = Some(gib * GIB),
                 Suggestion::DeviceMap => options.mode = ModeChoice::DeviceMap,
                 Suggestion::TensorParallel => {
                     options.mode = ModeChoice::TensorParallel;

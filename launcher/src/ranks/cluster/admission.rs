@@ -97,6 +97,7 @@ mod tests {
             device: Device::Cuda { uuid: uuid.to_string() },
             name: card.into(),
             free_bytes: 1,
+            host: crate::devices::HostMemory::UNKNOWN,
             architecture: None,
         };
         Hello {

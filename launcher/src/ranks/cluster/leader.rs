@@ -16,7 +16,7 @@ use super::{
     ClusterConfig, ClusterError, ClusterSlots, FollowerMessage, Hello, LeaderMessage, Purpose,
     admission,
 };
-use crate::devices::Slot;
+use crate::devices::{HostMemory, Slot};
 
 /// How many connections may be in their handshake at once, beyond one for each machine.
 const MAX_EXTRA_PENDING: usize = 64;
@@ -141,13 +141,16 @@ impl Leader {
         let hellos = self.hellos(state);
         let slots_before = |number| hellos.clone().take(number).map(|it| it.slots.len()).sum();
         // Launchers that share a card have each counted all of its memory.
-        let share = |slot: &Slot| {
+        let share = |(own, slot): (&Hello, &Slot)| {
             let has_it = |hello: &&Hello| hello.slots.iter().any(|it| it.device == slot.device);
             let free_bytes = slot.free_bytes / hellos.clone().filter(has_it).count() as u64;
-            Slot { free_bytes, ..slot.clone() }
+            let on_its_machine = hellos.clone().filter(|hello| hello.boot == own.boot);
+            let slots = on_its_machine.map(|hello| hello.slots.len()).sum();
+            Slot { free_bytes, host: HostMemory { slots, ..slot.host }, ..slot.clone() }
         };
+        let slots = hellos.clone().flat_map(|it| it.slots.iter().map(move |slot| (it, slot)));
         ClusterSlots {
-            slots: hellos.clone().flat_map(|hello| &hello.slots).map(share).collect(),
+            slots: slots.map(share).collect(),
             own: slots_before(number)..slots_before(number + 1),
             models: self.hello.models.clone(),
             is_networked: !self.config.rendezvous.is_loopback(),

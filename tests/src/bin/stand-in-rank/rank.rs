@@ -75,7 +75,7 @@ impl Rank {
             Command::Step { .. } if self.is_out => return Ok(None),
             Command::Step { generation, step } => return self.step(generation, step),
             Command::LoadPipeline(_) => return Err("a stand-in cannot generate images".into()),
-            Command::Measure(MeasureRequest::DeviceLimits) => {
+            Command::Measure(MeasureRequest::DeviceLimits | MeasureRequest::HostReads) => {
                 return Err("a stand-in has no device to measure".into());
             }
             Command::Measure(MeasureRequest::CollectiveTest(_)) => {

@@ -22,8 +22,7 @@ fn cpu_ranks(count: usize) -> Machine {
 }
 
 fn machine(devices: impl IntoIterator<Item = Device>) -> Machine {
-    let slot =
-        |device| Slot { device, name: "A device".into(), architecture: None, free_bytes: 1 << 36 };
+    let slot = |device| Slot { device, ..Slot::cpu("A device".into(), 1, 1 << 36) };
     Machine {
         slots: devices.into_iter().map(slot).collect(),
         platform: Platform::Linux,
