@@ -223,7 +223,7 @@ impl<'a> Loader<'a> {
     fn fill(&self, shard: &Shard, matrix: Tensor) -> Result<()> {
         let id = shard.tensor.id;
         let Weights::Checkpoint(checkpoint) = self.weights else {
-            return random::fill(shard, &matrix).map(|()| self.target.progress.tick());
+            return random::fill(self.model, shard, &matrix).map(|()| self.target.progress.tick());
         };
         let strides = [shard.tensor.columns(), 1];
         match (checkpoint.tensors.get(&id), checkpoint.encoded.get(&id)) {

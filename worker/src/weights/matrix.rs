@@ -29,7 +29,7 @@ pub struct Packed {
     pub halves: usize,
     /// The rows of a half. Its last tile is padded with zeros.
     pub half_rows: usize,
-    /// `[experts, halves, tiles, tile_bytes]`
+    /// `[experts, halves, tiles, tile_bytes]`, without the experts in host memory.
     pub bytes: Tensor,
     /// `[experts, halves, tiles × TILE_ROWS]` in float32, if the format has row factors.
     pub factors: Option<Tensor>,
@@ -91,6 +91,14 @@ impl Matrix {
 }
 
 impl Segment {
+    /// Without any row factors and column orders.
+    pub fn weights(&self) -> &Tensor {
+        match self {
+            Self::Dense(dense) => dense,
+            Self::Packed(packed) => &packed.bytes,
+        }
+    }
+
     pub fn rows(&self) -> usize {
         match self {
             Self::Dense(dense) => size_from_end(dense, 2),

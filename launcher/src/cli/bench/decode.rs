@@ -25,6 +25,9 @@ pub struct Args {
     /// (invariant only)
     #[arg(long, value_name = "FRACTION", value_parser = parse_fraction)]
     scripted_drafts: Option<f64>,
+    /// Run the first task once more, and give the SHA-256 of its logits
+    #[arg(long, conflicts_with = "shard_of")]
+    digest: bool,
     #[command(flatten)]
     format: OutputFormat,
     #[command(flatten)]
@@ -84,7 +87,12 @@ pub fn main(args: &Args) -> Result<()> {
     let engine = args.shared.start_engine(&devices);
     let (machine, speculating) = (&devices.machine, speculating.as_ref());
     let report = bench::decode(&engine, machine, &model, args.workload, shard, speculating);
-    args.format.print(&report.map_err(super::with_exit_code)?)
+    let mut report = report.map_err(super::with_exit_code)?;
+    if args.digest {
+        let digest = args.workload.digest(&engine, &model, args.workload.new_tokens as usize);
+        report.logits_sha256 = Some(digest.map_err(super::with_exit_code)?);
+    }
+    args.format.print(&report)
 }
 
 impl Args {

@@ -47,6 +47,9 @@ pub struct DecodeReport {
     /// Present if experts are in host memory, unless it speculates.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub host_reads: Option<HostReadsReport>,
+    /// Present with `--digest`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub logits_sha256: Option<String>,
     /// Present if the speeds above are those with speculation.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub speculation: Option<SpeculationReport>,
@@ -118,6 +121,7 @@ pub fn decode(
             [batch, concurrent_tasks],
             decode_tokens_per_s,
         ),
+        logits_sha256: None,
         speculation,
     })
 }
@@ -158,6 +162,7 @@ impl fmt::Display for DecodeReport {
             self.memory_bytes_per_s / 1e9
         )?;
         self.host_reads.iter().try_for_each(|reads| write!(f, "\n{reads}"))?;
+        self.logits_sha256.iter().try_for_each(|digest| write!(f, "\ndigest   {digest}"))?;
         self.speculation.iter().try_for_each(|speculation| write!(f, "\n{speculation}"))?;
         self.shard.map_or(Ok(()), |shard| write!(f, "\n{shard}"))
     }

@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::{BenchError, median};
 use crate::engine::{Completion, Engine, EngineError, Model, Request, SchedulerLimits, Task};
+use crate::util::digests::hex;
 
 #[derive(clap::Args, Clone, Copy, Debug, Serialize)]
 pub struct Workload {
@@ -84,6 +85,19 @@ impl Workload {
         let vocab = model.description().vocab as u64;
         let spread = |index: u32| ((u64::from(index) * 7919 + u64::from(task)) % vocab) as Token;
         Job::greedy((0..self.prompt_tokens).map(spread).collect(), self.new_tokens as usize)
+    }
+
+    /// The hash of the logits of the first task, with so many new tokens. Reading logits slows a
+    /// task, so it is not timed.
+    pub fn digest(
+        self,
+        engine: &Engine,
+        model: &Arc<Model>,
+        tokens: usize,
+    ) -> Result<String, BenchError> {
+        let job = Job { digest: true, max_new_tokens: tokens, ..self.job(model, 0) };
+        let digest = engine.submit(model, job)?.wait()?.logits_sha256;
+        Ok(hex(&digest.ok_or_else(|| EngineError::Refused("the ranks gave no digest".into()))?))
     }
 
     pub(super) fn run(self, engine: &Engine, model: &Arc<Model>) -> Result<Timing, BenchError> {

@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::rc::Rc;
 
 use crynux_protocol::job::{Job, Token};
+use crynux_protocol::measure::HostReads;
 use crynux_protocol::plan::{PerPool, Pool};
 use tch::Tensor;
 
@@ -247,4 +248,8 @@ pub trait Backend: Sized {
     ) -> Result<Option<SampledBatch>>;
     /// Drops whatever holds the generation's communicator.
     fn end_generation(&mut self) {}
+    /// See [`crate::decoder::Model::take_host_reads`].
+    fn take_host_reads(&self) -> Result<HostReads> {
+        Ok(HostReads::default())
+    }
 }

@@ -1,8 +1,10 @@
 //! The weights of a layer's MLP and of its experts.
 
 use crynux_protocol::description::{self, Join, Part, TensorId};
+use crynux_protocol::plan::LayerShard;
 use tch::Tensor;
 
+use super::host_experts::{HostSegment, load_matrices};
 use super::layer::{LayerLoader, Linear, Params};
 use crate::error::Result;
 use crate::weights::Rows;
@@ -15,10 +17,12 @@ pub struct Mlp {
 
 pub struct Experts {
     pub router: Router,
-    /// Each has what an [`Mlp`]'s has, for every expert.
+    /// Each has what an [`Mlp`]'s has, for every expert. Their biases follow each other.
     pub up: Linear,
     pub down: Linear,
     pub norms: Option<ExpertNorms>,
+    /// The weights that `up` and `down` have no room for.
+    pub host: Vec<HostSegment>,
 }
 
 pub struct Router {
@@ -46,7 +50,11 @@ impl Mlp {
 }
 
 impl Experts {
-    pub fn load(settings: &description::Experts, parts: &mut LayerLoader) -> Result<Self> {
+    pub fn load(
+        settings: &description::Experts,
+        shard: &LayerShard,
+        parts: &mut LayerLoader,
+    ) -> Result<Self> {
         let has_gate = settings.join() == Some(Join::Gated);
         let router = Router {
             matrix: parts
@@ -69,12 +77,14 @@ impl Experts {
         };
         let (up, down) =
             (of_each(&[Part::ExpertGate, Part::ExpertUp]), of_each(&[Part::ExpertDown]));
-        Ok(Self {
-            router,
-            norms: norms.transpose()?,
-            up: Linear::load_experts(&up, true, parts.loader)?,
-            down: Linear::load_experts(&down, false, parts.loader)?,
-        })
+        let (norms, mut host) = (norms.transpose()?, Vec::new());
+        let mut load = |each: &[Vec<Rows>], is_gated| -> Result<_> {
+            let bias = Linear::load_bias(&each.concat(), parts.loader)?;
+            let weight =
+                load_matrices(parts.loader, each, is_gated, shard.host_experts, &mut host)?;
+            Ok(Linear { weight, bias })
+        };
+        Ok(Self { router, norms, up: load(&up, true)?, down: load(&down, false)?, host })
     }
 }
 

@@ -46,7 +46,7 @@ impl Layer {
             mixer: Mixer::load(settings.mixer, model.layout, shard, parts)?,
             mlp_norm: parts.norm(Part::MlpNorm)?,
             mlp: settings.mlp().map(|mlp| Mlp::load(mlp, parts)).transpose()?,
-            experts: settings.experts().map(|it| Experts::load(it, parts)).transpose()?,
+            experts: settings.experts().map(|it| Experts::load(it, shard, parts)).transpose()?,
             result_norms: [
                 parts.optional_norm(Part::AttentionResultNorm)?,
                 parts.optional_norm(Part::MlpResultNorm)?,
@@ -110,13 +110,7 @@ impl Linear {
         Ok(Self { weight: loader.matrix(parts, is_gated)?, bias })
     }
 
-    /// The same for each of some experts. Their biases follow each other.
-    pub fn load_experts(each: &[Vec<Rows>], is_gated: bool, loader: &mut Loader) -> Result<Self> {
-        let bias = Self::load_bias(&each.concat(), loader)?;
-        Ok(Self { weight: loader.expert_matrices(each, is_gated)?, bias })
-    }
-
-    fn load_bias(parts: &[Rows], loader: &mut Loader) -> Result<Option<Tensor>> {
+    pub fn load_bias(parts: &[Rows], loader: &mut Loader) -> Result<Option<Tensor>> {
         let bias = |rows: &Rows| Rows { id: TensorId { bias: true, ..rows.id }, ..rows.clone() };
         let biases: Vec<_> = parts.iter().map(bias).collect();
         let is_biased = biases.iter().all(|rows| loader.has(rows.id));

@@ -14,6 +14,7 @@ mod cuda;
 mod drafter;
 mod feed_forward;
 mod fp8_cache;
+mod host_experts;
 mod images;
 mod layer;
 mod linear_attention;

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use crynux_protocol::draft::DraftRequest;
 use crynux_protocol::mask::TaskMasks;
+use crynux_protocol::measure::HostReads;
 use crynux_protocol::message::LoadRequest;
 use crynux_protocol::span::{NewBlocks, Span};
 use crynux_protocol::step::{BATCH_ROWS, TaskId, Work};
@@ -273,5 +274,9 @@ impl<B: Backend + 'static> Model for Invariant<B> {
         self.store = BlockStore::default();
         self.backend.end_generation();
         self.drafter.iter_mut().for_each(Drafter::end_generation);
+    }
+
+    fn take_host_reads(&self) -> Result<HostReads> {
+        self.backend.take_host_reads()
     }
 }

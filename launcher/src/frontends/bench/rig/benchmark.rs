@@ -1,7 +1,6 @@
 //! Checks the links, and then runs one model split in a few ways, each on an engine of its own.
 
 use crynux_protocol::description::{DType, Description};
-use crynux_protocol::job::Job;
 use crynux_protocol::links::Transport;
 use crynux_protocol::plan::Mode;
 use crynux_protocol::weights::Weights;
@@ -9,14 +8,13 @@ use crynux_protocol::weights::Weights;
 use super::redaction::redact;
 use super::report::{CardRow, RigReport, Run, Split, VERSION};
 use crate::devices::{self, CardDetails, Machine};
-use crate::engine::{Engine, EngineError, EngineOptions, Model, TransportReport};
+use crate::engine::{Engine, EngineOptions, Model, TransportReport};
 use crate::frontends::bench::{BenchError, Workload};
 use crate::planner::{ModeChoice, PlanOptions, QuantizationReport};
 use crate::ranks::install::Build;
 use crate::ranks::supervisor::ExchangeChoice;
-use crate::util::digests::hex;
 
-/// The tokens of the task whose logits are compared. Reading logits slows a task, so it is not timed.
+/// The tokens of the task whose logits are compared.
 const DIGEST_TOKENS: usize = 16;
 const ONE_RANK: Split = Split { ranks: 1, mode: Mode::DeviceMap, exchange: None };
 
@@ -141,17 +139,13 @@ impl RigBenchmark<'_> {
         let engine = Engine::start(machine, &EngineOptions { exchange, ..self.engine.clone() });
         let unusable = transports.iter().filter(|it| it.failure.is_some());
         engine.avoid_transports(&[unusable.map(|it| it.transport).collect()]);
-        let job =
-            Job { digest: true, max_new_tokens: DIGEST_TOKENS, ..self.workload.job(&model, 0) };
-        let digest = engine.submit(&model, job)?.wait()?.logits_sha256;
-        let digest =
-            digest.ok_or_else(|| EngineError::Refused("the ranks gave no digest".into()))?;
+        let logits_sha256 = self.workload.digest(&engine, &model, DIGEST_TOKENS)?;
         let timing = self.workload.median_run(&engine, &model)?;
         Ok(Run {
             split,
             prefill_ms: timing.prefill_ms,
             decode_tokens_per_s: timing.tokens_per_s,
-            logits_sha256: hex(&digest),
+            logits_sha256,
             fingerprint: model.plan().fingerprint.clone(),
             quantization: QuantizationReport::new(&self.description, model.plan()),
         })

@@ -92,9 +92,19 @@ kernel_struct! {
 }
 
 kernel_struct! {
+    #[derive(Default)]
+    pub struct ExpertPlaces {
+        pub places: Address,
+        pub staging: Address,
+        pub residents: i32,
+    }
+}
+
+kernel_struct! {
     pub struct ExpertOperands {
         pub input: Address,
         pub matrices: Address,
+        pub places: ExpertPlaces,
         pub rows: i32,
         pub depth: i32,
         pub picks_per_input: i32,

@@ -4,10 +4,12 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 
 use crynux_protocol::job::Job;
+use crynux_protocol::measure::HostReads;
 use crynux_protocol::step::{BATCH_ROWS, PAGE_TOKENS};
 use tch::{Kind, Tensor};
 
 use super::attention::SpanLayout;
+use super::host_experts::HostExperts;
 use super::kernels::CudaKernels;
 use super::narrow::Scheduler;
 use super::packed::PackedPrograms;
@@ -34,6 +36,7 @@ pub struct Cuda {
     programs: Programs,
     pub(super) packed: PackedPrograms,
     prefill_matmuls: PrefillMatmuls,
+    host_experts: Option<HostExperts>,
     pub(super) table: SequenceTable,
     /// `[BATCH_ROWS, vocab]` floats on a rank that samples.
     sampler_scratch: Tensor,
@@ -70,6 +73,7 @@ impl Cuda {
             programs,
             packed,
             prefill_matmuls,
+            host_experts: self.host_experts.as_ref(),
             stream: *stream,
             sequences: self.table.address(),
             tokens,
@@ -140,6 +144,7 @@ impl Backend for Cuda {
             programs: Programs::load(card, stage)?,
             packed: PackedPrograms::load(card, stage, stage.packed_layouts())?,
             prefill_matmuls: PrefillMatmuls::new(stream)?,
+            host_experts: HostExperts::new(card, stream, stage)?,
             table: SequenceTable::new(stage.device, stream, stage.model.vocab)?,
         })
     }
@@ -215,5 +220,10 @@ impl Backend for Cuda {
     fn end_generation(&mut self) {
         self.graphs.clear();
         self.longest_chunk = 0;
+        self.host_experts.iter().for_each(HostExperts::end_generation);
+    }
+
+    fn take_host_reads(&self) -> Result<HostReads> {
+        self.host_experts.as_ref().map_or(Ok(HostReads::default()), HostExperts::take_reads)
     }
 }

@@ -5,7 +5,7 @@ use std::cell::Cell;
 use crynux_protocol::description::Experts;
 use tch::{Kind, Tensor};
 
-use super::abi::{self, EpilogueArgs, ExpertOperands};
+use super::abi::{self, EpilogueArgs, ExpertOperands, ExpertPlaces};
 use super::kernels::{CudaKernels, THREADS, WARPS, epilogue_args};
 use super::narrow::{NARROW_THREADS, NARROW_TOKENS, Shape};
 use super::prefill_matmul::{self, TILE_OUTPUTS, TILE_TOKENS};
@@ -103,6 +103,20 @@ impl CudaKernels<'_> {
         self.expert_kernels()?.route.launch(self.stream, grid, THREADS, arguments)
     }
 
+    /// Brings any picks from host memory, for the layer that has these `weights`.
+    fn fetch_experts(&self, routes: &Routes, weights: &Tensor) -> Result<()> {
+        let Some(host) = self.host_experts.filter(|it| it.places(weights).is_some()) else {
+            return Ok(());
+        };
+        self.finish_routing(routes)?;
+        let active = self.stage.experts()?.active;
+        host.fetch(weights, &routes.experts, self.prompt.map(|tokens| tokens.numel() * active))
+    }
+
+    pub(super) fn expert_places(&self, weights: &Tensor) -> ExpertPlaces {
+        self.host_experts.and_then(|host| host.places(weights)).unwrap_or_default()
+    }
+
     pub(super) fn launch_expert_matmul(
         &self,
         routes: &Routes,
@@ -118,6 +132,9 @@ impl CudaKernels<'_> {
         let (rows, experts) = (routes.experts.numel(), Some(&routes.experts));
         let matmul =
             Matmul { weight, bias: bias.as_ref(), experts, epilogue, rows, width, is_prefill };
+        if !routes.is_used.get() {
+            self.fetch_experts(routes, weight.segments[0].weights())?;
+        }
         // See `await_routes` in `picks.cuh`.
         let knows_routes = routes.is_used.replace(true) && !is_gated;
         self.by_segment(matmul, |segment, _, args| match segment {
@@ -137,10 +154,11 @@ impl CudaKernels<'_> {
         args: &EpilogueArgs,
     ) -> Result<()> {
         let (kernels, picks) = (self.expert_kernels()?, routes.experts.numel());
-        let (experts, rows, depth) = matrices.size3()?;
+        let (experts, (_, rows, depth)) = (self.stage.experts()?.count, matrices.size3()?);
         let operands = ExpertOperands {
             input: Address::of(input),
             matrices: Address::of(matrices),
+            places: self.expert_places(matrices),
             rows: rows as i32,
             depth: depth as i32,
             picks_per_input: (picks / input.size2()?.0 as usize) as i32,
@@ -171,7 +189,7 @@ impl CudaKernels<'_> {
             }
             Some(matmuls) => {
                 self.finish_routing(routes)?;
-                let grid = [rows.div_ceil(tiling::EXPERT.rows), picks.min(experts as usize), 1];
+                let grid = [rows.div_ceil(tiling::EXPERT.rows), picks.min(experts), 1];
                 let arguments: &[&dyn Argument] = &[&operands, &chosen, &(picks as i32), args];
                 matmuls.tiled.launch(self.stream, grid, tiling::EXPERT.threads(), arguments)
             }

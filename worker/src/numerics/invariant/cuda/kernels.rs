@@ -5,6 +5,7 @@ use tch::{Kind, Tensor};
 use super::abi::{self, Batch, EpilogueArgs, NormArgs};
 use super::attention::SpanLayout;
 use super::experts::Routes;
+use super::host_experts::HostExperts;
 use super::narrow::{NARROW_TOKENS, Scheduler};
 use super::packed::PackedPrograms;
 use super::prefill_matmul::PrefillMatmuls;
@@ -29,6 +30,7 @@ pub struct CudaKernels<'a> {
     pub programs: &'a Programs,
     pub packed: &'a PackedPrograms,
     pub prefill_matmuls: &'a PrefillMatmuls,
+    pub host_experts: Option<&'a HostExperts>,
     pub stream: Stream,
     pub sequences: Address,
     /// The number of tokens, which in a prefill is padded to whole pages.

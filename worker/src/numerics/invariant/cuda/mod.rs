@@ -5,6 +5,7 @@ mod attention;
 mod attention_programs;
 mod backend;
 mod experts;
+mod host_experts;
 mod kernels;
 mod linear_attention;
 mod matmul;

@@ -25,7 +25,7 @@ pub const MATMUL_WARPS: usize = 16;
 pub const NORM_THREADS: usize = MATMUL_WARPS * 32;
 pub const TEAM: usize = 8;
 
-const HEADERS: [Source; 9] = [
+const HEADERS: [Source; 10] = [
     source!("../kernels/", "sequence.cuh", abi::Sequence, abi::Batch),
     source!("../kernels/", "epilogue.cuh", abi::EpilogueArgs, abi::EpilogueKind),
     source!("../kernels/", "tensor_core.cuh"),
@@ -34,6 +34,7 @@ const HEADERS: [Source; 9] = [
     source!("../kernels/", "tiled_matmul.cuh"),
     source!("../kernels/", "prefill_matmul.cuh"),
     source!("../kernels/", "picks.cuh"),
+    source!("../kernels/", "expert_places.cuh", abi::ExpertPlaces),
     source!("../kernels/", "route.cuh", abi::Routes),
 ];
 pub const SOURCES: [Source; 5] = [

@@ -2,6 +2,7 @@
 //
 // The matmuls are the dense ones, on the picks that share an expert, and since no sum there reads
 // another row, a pick's result depends neither on the other picks nor on its slot.
+#include "expert_places.cuh"
 #include "matmul.cuh"
 #include "route.cuh"
 #include "tiled_matmul.cuh"
@@ -47,12 +48,13 @@ sort_picks(const int* experts, int picks, Tile* tiles, int tile_count) {
 struct ExpertOperands {
     const Value* input;
     const Value* matrices;
+    ExpertPlaces places;
     int rows;
     int depth;
     int picks_per_input;
     int knows_routes;
 
-    __device__ const Value* matrix(int expert) const { return matrices + (size_t)expert * rows * depth; }
+    __device__ const Value* matrix(int expert) const { return places.find(matrices, expert, (size_t)rows * depth); }
 };
 
 #if DTYPE != FLOAT32

@@ -127,11 +127,12 @@ impl CudaKernels<'_> {
         let (input, picks) = (self.permuted(input, packed, Some(routes))?, routes.experts.numel());
         let picks_per_input = (picks / input.size2()?.0 as usize) as i32;
         let (input, matrices) = (Address::of(&input), PackedMatrix::from(packed));
+        let places = self.expert_places(&packed.bytes);
         if self.prompt.is_some() {
             let (tiles, count) = routes.tiles()?;
             let grid = [count, prefill_parts(packed), 1];
             let arguments: &[&dyn Argument] =
-                &[&input, &matrices, &picks_per_input, &tiles, &args.result, &args.width];
+                &[&input, &matrices, &places, &picks_per_input, &tiles, &args.result, &args.width];
             return kernels.prefill.launch(self.stream, grid, prefill_matmul::THREADS, arguments);
         }
         let (halves, tiles) = (packed.halves, packed.tiles_per_half());
@@ -142,6 +143,7 @@ impl CudaKernels<'_> {
         let arguments: &[&dyn Argument] = &[
             &input,
             &matrices,
+            &places,
             &picks_per_input,
             &chosen,
             &(picks as i32),

@@ -8,7 +8,7 @@ use tch::Kind;
 
 use super::super::attention_programs::{self, with_attention};
 use super::super::packed::programs as packed;
-use super::super::programs;
+use super::super::{host_experts, programs};
 use super::models::{mixed, model, modern, uneven};
 use crate::kernels::Source;
 use crate::kernels::test_support::{ARCHITECTURES, assert_compiles, assert_kernels_exist};
@@ -90,4 +90,10 @@ fn every_packed_format_compiles() {
             assert_kernels_exist(include_str!("../packed/programs.rs"), &binaries);
         }
     }
+}
+
+#[test]
+fn the_kernels_of_host_experts_compile_for_every_card() {
+    let compile = |card| assert_compiles(&host_experts::build(512), host_experts::SOURCE, card);
+    assert_kernels_exist(include_str!("../host_experts.rs"), &ARCHITECTURES.map(compile));
 }
