@@ -18,6 +18,7 @@ from reference.gpu_check import (
     exchanges,
     families,
     faults,
+    host_experts,
     http,
     images,
     invariant,
@@ -76,6 +77,7 @@ _ALONE: dict[str, Callable[[Harness], None]] = {
     "replays": replays.run,
     "budget": budget.run,
     "nf4": nf4.run,
+    "host-experts": host_experts.run,
 }
 # The four between prepare beside other work, and are timed with the machine to themselves.
 _SECTIONS = [*_UNTIMED, "speed", "sampling-speed", "http", "peers", *_ALONE]
@@ -108,7 +110,7 @@ def _arguments() -> argparse.Namespace:
         help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images, "
         "budget, caching, recent, quantized, sanitizer, serving, shards and nf4; "
         "digests, faults or report, for exchanges; equality or speed, for constrained; "
-        "equality, head, speed, clients or editing, for speculation",
+        "equality, head, speed, clients or editing, for speculation; tiny or large, for host-experts",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:

@@ -6,7 +6,7 @@ use crynux_protocol::description::DType;
 use crynux_protocol::draft::Speculation;
 use crynux_protocol::plan::{Mode, Pool};
 
-use super::fixtures::{cards, consumer_cards, invariant};
+use super::fixtures::{GIB, cards, consumer_cards, invariant};
 use crate::models::ModelConfig;
 use crate::planner::{PlanOptions, TpFallback, plan};
 
@@ -56,6 +56,17 @@ fn consumer_cards_hold_long_contexts_under_invariant() {
         );
         assert!(plan.paging.unwrap().blocks[Pool::States] >= states, "{name}: {:?}", plan.paging);
     }
+}
+
+#[test]
+#[ignore = "needs ../shared"]
+fn two_consumer_cards_and_64_gib_hold_gpt_oss_120b() {
+    let folder = configurations().join("../more-configs/openai--gpt-oss-120b");
+    let model = ModelConfig::load(&folder).unwrap().description;
+    let options = PlanOptions { context: Some(32_768), host_memory: Some(64 * GIB), ..invariant() };
+    let plan = plan(&model, DType::BFloat16, &consumer_cards(2), &options).unwrap();
+    assert_eq!((plan.mode, plan.context), (Mode::TensorParallel, 32_768));
+    assert!(plan.ranks.iter().all(|rank| (10 * GIB..12 * GIB).contains(&rank.host_bytes)));
 }
 
 #[test]

@@ -1,8 +1,8 @@
 //! Brings experts from host memory to the card before their matmuls.
 //!
 //! Kernels fetch those that a decode pass or a short chunk has chosen, and keep the most used on the
-//! card. A long chunk needs nearly all, so a copy engine stages them a layer ahead. Only kernels
-//! change a table, each with the weights that it moves, so it is true however a generation ends.
+//! card. A long chunk needs nearly all, so a second stream stages them a layer ahead. A table changes
+//! only together with the weights, by kernels that wait for no peer, so it stays true through an abort.
 
 use std::cell::Cell;
 
@@ -22,6 +22,8 @@ pub const SOURCE: Source =
 
 /// A chunk with this many picks for each expert has all of them staged.
 const BULK_PICKS: usize = 8;
+/// These fill a PCIe 5 x16 link, and leave most of the card to a chunk's matmuls.
+const MOVE_GRID: [usize; 3] = [32, 1, 1];
 const MOVE_THREADS: usize = 256;
 const STAGING_ALIGNMENT: usize = 256;
 
@@ -61,6 +63,7 @@ pub struct HostExperts {
     /// They come first, since unloading them waits for the card.
     place_experts: Kernel,
     move_experts: Kernel,
+    stage_experts: Kernel,
     /// The layers that have experts in host memory.
     layers: Vec<HostLayer>,
     /// Those layers take turns at them.
@@ -68,7 +71,6 @@ pub struct HostExperts {
     moves: Tensor,
     /// The [`ReadCounts`] of decode passes, and of chunks.
     counts: [Tensor; 2],
-    blocks: usize,
     stream: Stream,
     copy_stream: Stream,
     /// The layer that is being staged in bulk, and the end of that.
@@ -115,11 +117,11 @@ impl HostExperts {
         Ok(Some(Self {
             place_experts: module.kernel("place_experts")?,
             move_experts: module.kernel("move_experts")?,
+            stage_experts: module.kernel("stage_experts")?,
             layers: layers.collect::<Result<_>>()?,
             _staging: staging,
             moves: Tensor::f_empty([1 + 2 * max_experts as i64], (Kind::Int, device))?,
             counts: [counts()?, counts()?],
-            blocks: card.multiprocessors()? as usize,
             stream,
             copy_stream: copy_stream()?,
             ahead: Cell::new(None),
@@ -162,7 +164,7 @@ impl HostExperts {
         self.place_experts.launch(self.stream, [1, 1, 1], 32, arguments)?;
         let arguments: &[&dyn Argument] =
             &[&Address::of(segment_list), &(segments.len() as i32), &moves, &counts];
-        self.move_experts.launch(self.stream, [self.blocks, 1, 1], MOVE_THREADS, arguments)
+        self.move_experts.launch(self.stream, MOVE_GRID, MOVE_THREADS, arguments)
     }
 
     fn fetch_all(&self, index: usize) -> Result<()> {
@@ -178,12 +180,12 @@ impl HostExperts {
         self.stream.wait_until(&staged)
     }
 
+    /// A kernel is nearly as fast as a copy engine, where the exchange's copies would queue behind it.
     fn stage_all(&self, index: usize) -> Result<Event> {
-        let HostLayer { table, segments, .. } = &self.layers[index];
-        for segment in segments {
-            let bytes = (table.experts - table.residents) as usize * segment.bytes as usize;
-            self.copy_stream.copy(segment.staging, segment.host, bytes)?;
-        }
+        let HostLayer { table, segments, segment_list, .. } = &self.layers[index];
+        let (list, count) = (Address::of(segment_list), table.experts - table.residents);
+        let arguments: &[&dyn Argument] = &[&list, &(segments.len() as i32), &count];
+        self.stage_experts.launch(self.copy_stream, MOVE_GRID, MOVE_THREADS, arguments)?;
         self.copy_stream.event()
     }
 

@@ -120,6 +120,21 @@ __device__ inline void move_words(char* host, char* card, u64 bytes, bool swaps)
     }
 }
 
+// Both addresses are a multiple of `bytes` past an aligned one.
+__device__ inline void move(char* host, char* card, u64 bytes, bool swaps) {
+    if (bytes % sizeof(uint4) == 0) return move_words<uint4>(host, card, bytes, swaps);
+    move_words<unsigned char>(host, card, bytes, swaps);
+}
+
+// Stages all of a layer's `count` experts in host memory.
+extern "C" __global__ void stage_experts(const ExpertSegment* segments, int segment_count, int count) {
+    await_inputs();
+    for (int number = 0; number < segment_count; number++) {
+        const ExpertSegment segment = segments[number];
+        move(segment.host, segment.staging, count * segment.bytes, false);
+    }
+}
+
 extern "C" __global__ void
 move_experts(const ExpertSegment* segments, int segment_count, const Moves* moves, ReadCounts* counts) {
     await_inputs();
@@ -132,11 +147,7 @@ move_experts(const ExpertSegment* segments, int segment_count, const Moves* move
             const bool swaps = resident != NONE;
             char* host = segment.host + place * segment.bytes;
             char* card = swaps ? segment.residents + resident * segment.bytes : segment.staging + place * segment.bytes;
-            if (segment.bytes % sizeof(uint4) == 0) {
-                move_words<uint4>(host, card, segment.bytes, swaps);
-            } else {
-                move_words<unsigned char>(host, card, segment.bytes, swaps);
-            }
+            move(host, card, segment.bytes, swaps);
         }
     }
     if (count == 0) return;
