@@ -131,6 +131,35 @@ pub enum Layout {
 }
 
 impl Description {
+    /// A decoder with none of the options, and no tensor-parallel plan in transformers.
+    pub fn new(vocab: usize, hidden: usize, max_positions: usize, norm: Norm) -> Self {
+        Self {
+            family: String::new(),
+            vocab,
+            hidden,
+            max_positions,
+            layers: Vec::new(),
+            norm,
+            keeps_norms_from_float16: false,
+            embedding_scale: None,
+            embedded_as: Vec::new(),
+            has_learned_positions: false,
+            ropes: Vec::new(),
+            logit_cap: None,
+            layout: Layout::Linear,
+            vision: None,
+            formats: Formats::default(),
+            bitsandbytes: None,
+            tied_head: false,
+            is_prediction_head: false,
+            has_tp_plan: false,
+            head_in_tp_plan: false,
+            experts_in_tp_plan: false,
+            declares_tied_head: false,
+            needs_transformers_5_19: false,
+        }
+    }
+
     /// The attention of each layer that has it.
     pub fn attentions(&self) -> impl Iterator<Item = &Attention> {
         self.layers.iter().filter_map(Layer::attention)

@@ -10,6 +10,7 @@ from reference.files import write_json
 from reference.gpu_check import caching_launch
 from reference.gpu_check.caching_launch import ONE_RANK, Split
 from reference.gpu_check.harness import CheckError, Harness, compare_outcomes
+from reference.gpu_check.recent_speed import GPT_OSS_120B
 from reference.gpu_check.speed import against_target
 from reference.processes import Command, Process
 from reference.quantized.runs import answer
@@ -24,21 +25,7 @@ _LEAST_SHARE_OF_LINK = 0.7
 # With more hits, the random model's routing would hardly vary.
 _MOST_HITS = 0.85
 
-_SHAPE: Json = {
-    "model_type": "gpt_oss",
-    "vocab_size": 201_088,
-    "hidden_size": 2880,
-    "intermediate_size": 2880,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 64,
-    "num_key_value_heads": 8,
-    "head_dim": 64,
-    "num_local_experts": 128,
-    "num_experts_per_tok": 4,
-    "sliding_window": 128,
-    "quantization_config": {"quant_method": "mxfp4"},
-}
-_SMALL = _SHAPE | {
+_SMALL = GPT_OSS_120B | {
     "vocab_size": 4096,
     "hidden_size": 256,
     "intermediate_size": 128,
@@ -163,7 +150,7 @@ def _large(harness: Harness, name: str) -> Json:
     if harness.device == "cpu":
         return _bench(harness, name, _SMALL, ["--prompt-tokens", 16, "--new-tokens", 8])
     options: Command = ["--prompt-tokens", 4096, "--new-tokens", 400, "--context", 32_768]
-    return _bench(harness, name, _SHAPE, options)
+    return _bench(harness, name, GPT_OSS_120B, options)
 
 
 def _check_large(harness: Harness, whole: Future[Json]) -> str:

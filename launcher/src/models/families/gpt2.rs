@@ -53,30 +53,15 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
         Layer::new(Mixer::Attention(attention), FeedForward::Dense(mlp))
     });
     let epsilon = config.positive("layer_norm_epsilon", Some(1e-5))?;
+    let vocab = config.size("vocab_size", 50_257, MAX_VOCAB)?;
+    let max_positions = size("n_positions", "max_position_embeddings", 1024, MAX_POSITIONS)?;
     let model = Description {
         family: GPT2.model_type.into(),
-        vocab: config.size("vocab_size", 50_257, MAX_VOCAB)?,
-        hidden,
-        max_positions: size("n_positions", "max_position_embeddings", 1024, MAX_POSITIONS)?,
         layers: layers.collect(),
-        norm: Norm { kind: NormKind::Layer, epsilon },
-        embedding_scale: None,
         has_learned_positions: true,
-        ropes: Vec::new(),
-        logit_cap: None,
         layout: Layout::Conv1d,
-        vision: None,
-        formats: Default::default(),
-        bitsandbytes: None,
         tied_head: config.flag("tie_word_embeddings", true)?,
-        is_prediction_head: false,
-        keeps_norms_from_float16: false,
-        needs_transformers_5_19: false,
-        embedded_as: Vec::new(),
-        has_tp_plan: false,
-        head_in_tp_plan: false,
-        experts_in_tp_plan: false,
-        declares_tied_head: false,
+        ..Description::new(vocab, hidden, max_positions, Norm { kind: NormKind::Layer, epsilon })
     };
     require_divisible_heads(&model)?;
     Ok(model)

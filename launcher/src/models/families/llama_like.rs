@@ -1,7 +1,7 @@
 //! The decoder that most families share: RMSNorm, RoPE and a gated MLP.
 
 use crynux_protocol::description::{
-    Attention, Description, FeedForward, Layer, Layout, Mixer, Mlp, Norm, NormKind, Rope,
+    Attention, Description, FeedForward, Layer, Mixer, Mlp, Norm, NormKind, Rope,
 };
 
 use super::common::{activation, attention_scale};
@@ -37,30 +37,18 @@ pub fn describe_partial_rotary(
     let mlp = Mlp::gated(intermediate, activation(config, "hidden_act", "silu")?);
     let layer = Layer::new(Mixer::Attention(attention), FeedForward::Dense(mlp));
     let tied_head = config.flag("tie_word_embeddings", false)?;
+    let vocab = config.size("vocab_size", 32_000, MAX_VOCAB)?;
+    let norm = Norm { kind: NormKind::Rms, epsilon: config.positive("rms_norm_eps", Some(1e-6))? };
     Ok(Description {
         family: config.text("model_type", Some(""))?.into(),
-        vocab: config.size("vocab_size", 32_000, MAX_VOCAB)?,
-        hidden,
-        max_positions,
         layers: vec![layer; config.size("num_hidden_layers", 32, MAX_LAYERS)?],
-        norm: Norm { kind: NormKind::Rms, epsilon: config.positive("rms_norm_eps", Some(1e-6))? },
-        embedding_scale: None,
-        has_learned_positions: false,
         ropes: vec![rope::read(config, max_positions, head_dim)?],
-        logit_cap: None,
-        layout: Layout::Linear,
-        vision: None,
-        formats: Default::default(),
-        bitsandbytes: None,
         tied_head,
-        is_prediction_head: false,
-        keeps_norms_from_float16: false,
-        needs_transformers_5_19: false,
-        embedded_as: Vec::new(),
         has_tp_plan: true,
         head_in_tp_plan: true,
         experts_in_tp_plan: true,
         declares_tied_head: tied_head,
+        ..Description::new(vocab, hidden, max_positions, norm)
     })
 }
 

@@ -3,7 +3,6 @@
 
 use super::{TowerKind, Vision};
 use crate::description::Activation;
-use crate::images::MAX_IMAGES;
 
 const FLOAT32: u64 = 4;
 /// A patch's row, column and place in its window, and the indices and weights made from them.
@@ -13,6 +12,9 @@ const MAX_PICTURE_TOKENS: usize = 16_384;
 /// Pixtral's mask grows with the square of a prompt's patches, so a context full of them could never
 /// fit. This many of its largest pictures are budgeted.
 const MASKED_PICTURES: usize = 2;
+/// Gemma's pictures have many patches for each token, so a context full of them would leave little
+/// of it for text.
+const POOLED_PICTURES: usize = 8;
 
 impl Vision {
     /// The tokens of the largest picture that is budgeted, which for a tiled tower is one tile.
@@ -42,11 +44,11 @@ impl Vision {
         };
         match self.design {
             TowerKind::Siglip { .. } => {
-                self.scratch_bytes(tokens.min(MAX_IMAGES * largest), element)
+                self.scratch_bytes(tokens.min(POOLED_PICTURES * largest), element)
             }
             // The processor fills at least half of a picture's tokens.
             TowerKind::Gemma4(_) => {
-                let pictures = (2 * tokens).div_ceil(largest).min(MAX_IMAGES);
+                let pictures = (2 * tokens).div_ceil(largest).min(POOLED_PICTURES);
                 pictures as u64 * (self.scratch_bytes(largest, element) + mask(largest))
             }
             TowerKind::Pixtral(_) => {

@@ -32,29 +32,9 @@ pub fn model(window: Option<usize>) -> Description {
     };
     let mlp = FeedForward::Dense(Mlp::gated(520, Activation::Silu));
     Description {
-        family: "test".into(),
-        vocab: 3001,
-        hidden: 1304,
-        max_positions: 4096,
         layers: vec![Layer::new(Mixer::Attention(attention), mlp)],
-        norm: Norm { kind: NormKind::Rms, epsilon: 1e-6 },
-        embedding_scale: None,
-        has_learned_positions: false,
         ropes: vec![ROPE],
-        logit_cap: None,
-        vision: None,
-        formats: Default::default(),
-        bitsandbytes: None,
-        layout: Layout::Linear,
-        tied_head: false,
-        is_prediction_head: false,
-        has_tp_plan: true,
-        head_in_tp_plan: true,
-        experts_in_tp_plan: true,
-        keeps_norms_from_float16: false,
-        needs_transformers_5_19: false,
-        embedded_as: Vec::new(),
-        declares_tied_head: false,
+        ..Description::new(3001, 1304, 4096, Norm { kind: NormKind::Rms, epsilon: 1e-6 })
     }
 }
 
