@@ -107,10 +107,8 @@ def _arguments() -> argparse.Namespace:
         action="append",
         default=[],
         metavar="MODEL",
-        help="a name as in a verdict or a pattern, for modern, transformers-5.19, large, images, "
-        "budget, caching, recent, quantized, sanitizer, serving, shards and nf4; "
-        "digests, faults or report, for exchanges; equality or speed, for constrained; "
-        "equality, head, speed, clients or editing, for speculation; tiny or large, for host-experts",
+        help="a name as in a verdict or a pattern, for the sections that have several models or "
+        "parts; docs/contributing.md lists them",
     )
     args = parser.parse_args()
     if unknown := [name for name in args.sections if name not in _SECTIONS]:

@@ -42,7 +42,11 @@ _GEMMA4_26B: Json = {
 }
 # Each has a tiny model for rehearsals, and the least share of the bandwidth limit.
 MODELS: dict[str, tuple[Json, str, float]] = {
-    "gpt-oss-20b": (GPT_OSS_120B | {"num_hidden_layers": 24, "num_local_experts": 32}, "gpt-oss", 0.5),
+    "gpt-oss-20b": (
+        GPT_OSS_120B | {"num_hidden_layers": 24, "num_local_experts": 32},
+        "gpt-oss",
+        0.5,
+    ),
     "gemma-4-31b": (_GEMMA4 | _GEMMA4_31B, "gemma4", 0.78),
     "gemma-4-26b-a4b": (_GEMMA4 | _GEMMA4_26B, "gemma4-moe", 0),
 }
