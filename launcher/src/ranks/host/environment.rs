@@ -122,6 +122,9 @@ impl RankEnvironment {
                 ("NCCL_NVLS_ENABLE", "0"),
             ]);
         }
+        // NCCL 2.28 hangs in a ring all-gather that follows one of PAT's, which it picks for some
+        // sizes where each machine has one rank.
+        command.env("NCCL_PAT_ENABLE", "0");
         if machine.shares_a_card() {
             // NCCL refuses two ranks on one card unless it takes them for different machines.
             command.env("NCCL_HOSTID", format!("crynux-slot-{slot}"));

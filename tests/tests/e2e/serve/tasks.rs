@@ -110,6 +110,7 @@ fn cards_get_the_variables_that_fix_nccls_sums_only_for_a_task() {
         answer(&served, path, request);
         let counts = ["Start", "NCCL_ALGO=Ring"].map(|event| rig.count(event));
         assert_eq!(counts, [[starts; 3], [in_ring_order; 3]]);
+        assert_eq!(rig.count("NCCL_PAT_ENABLE=0"), [starts; 3]);
     }
     let settings = json!({"max_new_tokens": 4, "do_sample": true, "repetition_penalty": 1.1});
     let mut sampled = chat_task(&model, "w4", settings);
