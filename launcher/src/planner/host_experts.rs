@@ -48,6 +48,7 @@ impl PlanInputs<'_> {
             Err(PlanError::DoesNotFit(insufficient)) if may_offload => {
                 self.plan_offloaded(drafter, &options, insufficient)?
             }
+            Ok(plan) if may_offload => self.lengthened(drafter, &options, plan)?,
             other => other?,
         };
         let Some(report) = HostExpertsReport::new(self.model, &plan, self.links) else {
@@ -75,26 +76,66 @@ impl PlanInputs<'_> {
         }
     }
 
+    /// A model that barely fits would otherwise get a shorter context than one that does not.
+    fn lengthened(
+        self,
+        drafter: Option<&Description>,
+        options: &PlanOptions,
+        resident: Plan,
+    ) -> Result<Plan, PlanError> {
+        let first = self.first_context(options);
+        if resident.context >= first {
+            return Ok(resident);
+        }
+        let offloads = self.offloads(drafter, options, first)?;
+        match offloads.iter().find(|it| it.fits_the_host && it.context > resident.context) {
+            Some(offload) => {
+                let note =
+                    format!("--context {} would keep all experts on the GPUs", resident.context);
+                Ok(noted(self.plan_of(drafter, options, offload)?, note))
+            }
+            None => Ok(resident),
+        }
+    }
+
+    fn first_context(self, options: &PlanOptions) -> usize {
+        options.context.unwrap_or(wanted_context(self.model, options).min(DEFAULT_CONTEXT))
+    }
+
+    fn plan_of(
+        self,
+        drafter: Option<&Description>,
+        options: &PlanOptions,
+        &Offload { context, experts, .. }: &Offload,
+    ) -> Result<Plan, PlanError> {
+        let wanted = wanted_context(self.model, options);
+        let options =
+            PlanOptions { context: Some(context), experts_in_host: experts, ..options.clone() };
+        let plan = self.plan_with_speculation(drafter, &options)?;
+        let note = format!(
+            "the context is shortened from {wanted} to {context} tokens to keep more experts on the \
+             GPUs"
+        );
+        Ok(if context < wanted { noted(plan, note) } else { plan })
+    }
+
     fn plan_offloaded(
         self,
         drafter: Option<&Description>,
         options: &PlanOptions,
         mut insufficient: Box<InsufficientMemory>,
     ) -> Result<Plan, PlanError> {
-        let wanted = wanted_context(self.model, options);
-        let first = options.context.unwrap_or(wanted.min(DEFAULT_CONTEXT));
-        let offloads = self.offloads(drafter, options, first)?;
+        let offloads = self.offloads(drafter, options, self.first_context(options))?;
         let best = offloads.iter().find(|offload| offload.fits_the_host);
         let is_allowed = |context| options.context.is_none_or(|asked| asked == context);
-        if let Some(&Offload { context, experts, .. }) = best.filter(|it| is_allowed(it.context)) {
-            let options =
-                PlanOptions { context: Some(context), experts_in_host: experts, ..options.clone() };
-            let plan = self.plan_with_speculation(drafter, &options)?;
-            let note = format!(
-                "the context is shortened from {wanted} to {context} tokens to keep more experts on \
-                 the GPUs"
-            );
-            return Ok(if context < wanted { noted(plan, note) } else { plan });
+        if let Some(offload) = best.filter(|it| is_allowed(it.context)) {
+            let plan = self.plan_of(drafter, options, offload)?;
+            let mut suggestions = insufficient.suggestions.iter();
+            let Some(lower) = suggestions.find(|it| matches!(it, Suggestion::Precision(_))) else {
+                return Ok(plan);
+            };
+            let note = format!("with {} it would fit the GPUs", lower.describe(plan.numerics));
+            return Ok(noted(plan, note));
         }
 
         if let Some(best) = best {
@@ -112,7 +153,9 @@ impl PlanInputs<'_> {
                 return Err(PlanError::HostExpertsOverLimit { needed, limit });
             }
             let gib = offload.needed_bytes.div_ceil(1 << 30);
-            insufficient.suggestions.insert(0, Suggestion::HostMemory { gib, limit });
+            insufficient
+                .suggestions
+                .insert(0, Suggestion::HostMemory { gib, limit, context: offload.context });
         }
         Err(PlanError::DoesNotFit(insufficient))
     }

@@ -51,6 +51,7 @@ pub enum Suggestion {
     HostMemory {
         gib: u64,
         limit: Bytes,
+        context: usize,
     },
 }
 
@@ -201,7 +202,7 @@ impl fmt::Display for InsufficientMemory {
 }
 
 impl Suggestion {
-    fn describe(self, numerics: Numerics) -> String {
+    pub(super) fn describe(self, numerics: Numerics) -> String {
         match (self, numerics.is_split_invariant()) {
             (Self::Context(tokens), _) => format!("--context {tokens}"),
             (Self::DType(dtype), _) => format!("--dtype {dtype} (which gives different results)"),
@@ -221,12 +222,11 @@ impl Suggestion {
                 "--mode tensor-parallel --tp-fallback reduce-gpus (which gives different results)"
                     .into()
             }
-            (Self::HostMemory { gib, limit: Bytes(0) }, _) => {
-                format!("{gib} GiB of host memory for experts (--host-memory {gib})")
-            }
-            (Self::HostMemory { gib, limit }, _) => {
+            (Self::HostMemory { gib, limit, context }, _) => {
+                let now = if limit.0 > 0 { format!(", and not {limit}") } else { String::new() };
                 format!(
-                    "{gib} GiB of host memory for experts, and not {limit} (--host-memory {gib})"
+                    "{gib} GiB of host memory for experts{now} (--host-memory {gib}, for {context} \
+                     tokens)"
                 )
             }
             (Self::Cards { number, free_bytes }, _) => {

@@ -75,6 +75,16 @@ fn a_longer_context_moves_more_and_a_small_host_shortens_it() {
 }
 
 #[test]
+fn more_free_memory_never_shortens_the_context() {
+    let plans =
+        [50, 56, 57, 58, 59, 60, 62].map(|gib| planned(&cards(&[gib]), &with_limit(64)).unwrap());
+    assert!(plans.iter().map(|plan| plan.context).is_sorted() && plans[0].context == 32_768);
+    assert!(plans[0].reason.contains("with --quantize int8 it would fit"), "{}", plans[0].reason);
+    let is_lengthened = |plan: &Plan| plan.reason.contains("would keep all experts on the GPUs");
+    assert!(plans.iter().any(is_lengthened) && host_bytes(&plans[6]) == 0);
+}
+
+#[test]
 fn replicas_share_the_host_and_the_system_keeps_a_margin() {
     let needed = host_bytes(&planned(&consumer_cards(2), &with_limit(64)).unwrap()).div_ceil(GIB);
     let options = PlanOptions { context: Some(32_768), ..invariant() };
