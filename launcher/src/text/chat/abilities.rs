@@ -15,6 +15,8 @@ pub(super) struct Abilities {
     pub lists_tools: bool,
     /// Whether it shows what a tool's schema has behind `$ref` and `anyOf`.
     pub shows_any_schema: bool,
+    /// Whether it shows the options of a `oneOf`.
+    pub shows_choices: bool,
     pub writes_calls: bool,
     pub text_beside_calls: TextBesideCalls,
     /// Whether it takes a call's arguments only as JSON text, and not as an object.
@@ -93,11 +95,13 @@ impl Abilities {
         greeted[0].role = User;
         let mut silent = probe::messages(&[User, Assistant, User]);
         silent[1].content.clear();
-        let question = &silent[..1];
+        let shows_city = |tool| {
+            probe::render(template, &silent[..1], &[tool]).is_some_and(|it| it.contains(CITY))
+        };
         Self {
             lists_tools,
-            shows_any_schema: probe::render(template, question, &[probe::tool_with_reference()])
-                .is_some_and(|prompt| prompt.contains(CITY)),
+            shows_any_schema: shows_city(probe::tool_with_reference()),
+            shows_choices: shows_city(probe::tool_with_choice()),
             writes_calls,
             text_beside_calls: match writes_calls {
                 true => TextBesideCalls::probe(render, format),

@@ -69,7 +69,10 @@ impl Llm {
         let Rendered { text, images, start, may_think } =
             render(&mut conversation, template, format)?;
         check_text_length(text.len(), max_tokens)?;
-        let prompt = encoder.encode(&text, images, max_tokens)?;
+        let prompt = match images.is_empty() {
+            true => encoder.encode_text(&text)?,
+            false => encoder.encode(&text, images, max_tokens)?,
+        };
 
         let mut syntax = conversation.reply_syntax(format, start);
         let grammar = conversation.needs_grammar().then(|| {

@@ -30,6 +30,14 @@ pub(super) fn tool_with_reference() -> Tool {
     Tool::new(TOOL.into(), Some(DESCRIPTION.into()), Some(parameters))
 }
 
+/// One whose schema has `CITY` only in an option of a `oneOf`.
+pub(super) fn tool_with_choice() -> Tool {
+    let options = json!([{"type": "number"}, {"type": "string", "enum": [CITY]}]);
+    let city = json!({"oneOf": options, "description": "Where"});
+    let parameters = json!({"type": "object", "properties": {"city": city}});
+    Tool::new(TOOL.into(), Some(DESCRIPTION.into()), Some(parameters))
+}
+
 pub(super) fn arguments(city: &str) -> Value {
     json!({"city": city})
 }

@@ -52,7 +52,8 @@ pub(super) fn render(
         let instructions = taught.into_iter().chain(format_instructions(conversation));
         let instructions: Vec<_> = instructions.collect();
         let messages = repair(messages.clone(), &instructions, abilities, format.calls);
-        let plain = (!abilities.shows_any_schema).then(|| with_plain_schemas(listed));
+        let plain = (!abilities.shows_any_schema)
+            .then(|| with_plain_schemas(listed, abilities.shows_choices));
         template
             .render(&messages, plain.as_deref().unwrap_or(listed), arguments)
             .map(|text| (text, messages))
@@ -69,7 +70,13 @@ pub(super) fn render(
         None => attempt(abilities, &arguments),
     };
     // Something that no probe has tried, such as a tool's schema, may still make it raise.
-    let (mut text, messages) = or_retry(outcome, || attempt(&Abilities::default(), &arguments))?;
+    let (mut text, messages) = or_retry(outcome, || {
+        let plain = attempt(&Abilities::default(), &arguments)?;
+        tracing::warn!(
+            "the chat template refused a conversation, which it now gets as plain turns"
+        );
+        Ok(plain)
+    })?;
 
     let start = thinking::start_reply(&mut text, format, thinks, prefill);
     let may_think = start != ReplyStart::MidAnswer

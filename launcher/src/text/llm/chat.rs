@@ -77,6 +77,14 @@ impl<'a> ChatEncoder<'a> {
         let (tokens, images) = processor.prompt(rendered, images, max_tokens)?;
         Ok(TokenizedPrompt { tokens, images })
     }
+
+    /// The same for a conversation that has no images, whatever its text spells.
+    pub fn encode_text(self, rendered: &str) -> Result<TokenizedPrompt, PromptError> {
+        match self.processor {
+            Some(processor) => Ok(processor.text_prompt(rendered)?.into()),
+            None => self.encode(rendered, Vec::new(), usize::MAX),
+        }
+    }
 }
 
 impl Llm {

@@ -54,3 +54,16 @@ fn what_is_not_implemented_is_refused_by_name() {
         assert!(error.contains(words), "{name}: {error}");
     }
 }
+
+#[test]
+fn a_placeholder_in_a_prompt_without_images_stays_text() {
+    for (name, text) in [("mistral3", "[IMG]a.png[/IMG] é[IMG]"), ("gemma3", "a<image><soft>")] {
+        let model = Tiny::made_by("towers").model(name);
+        let vision = ModelConfig::load(&model).unwrap().description.vision.unwrap();
+        let tokenizer = Tokenizer::load(&model, TokenizerMode::TokenizerJson).unwrap();
+        let prompt =
+            Processor::load(&model, &vision, &tokenizer).unwrap().text_prompt(text).unwrap();
+        assert!(!prompt.contains(&vision.image_token));
+        assert_eq!(tokenizer.decode(&prompt).unwrap(), text);
+    }
+}

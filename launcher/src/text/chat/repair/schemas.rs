@@ -11,12 +11,17 @@ use crate::text::reply::xml_form::target;
 const MAX_COPIED_BYTES: usize = 256 << 10;
 const MAX_NESTED_REFERENCES: usize = 8;
 
-pub(in crate::text::chat) fn with_plain_schemas(tools: &[Tool]) -> Vec<Tool> {
+/// `shows_choices` is whether the template knows `oneOf`.
+pub(in crate::text::chat) fn with_plain_schemas(tools: &[Tool], shows_choices: bool) -> Vec<Tool> {
     let mut copied_bytes = 0;
     let plain = |tool: &Tool| {
         let mut plain = tool.clone();
+        // These templates join it to other text, or print Python's `None`.
+        if plain.function["description"].is_null() {
+            plain.function["description"] = "".into();
+        }
         if let Some(root) = tool.parameters() {
-            let mut simplifier = Simplifier { root, open: Vec::new(), copied_bytes };
+            let mut simplifier = Simplifier { root, shows_choices, open: Vec::new(), copied_bytes };
             plain.function["parameters"] = simplifier.schema(root).into();
             copied_bytes = simplifier.copied_bytes;
         }
@@ -27,6 +32,7 @@ pub(in crate::text::chat) fn with_plain_schemas(tools: &[Tool]) -> Vec<Tool> {
 
 struct Simplifier<'a> {
     root: &'a Value,
+    shows_choices: bool,
     /// The definitions that are being copied.
     open: Vec<&'a Value>,
     copied_bytes: usize,
@@ -64,6 +70,10 @@ impl<'a> Simplifier<'a> {
         for (keyword, value) in inner {
             plain.entry(keyword).or_insert(value);
         }
+        separate_null(&mut plain);
+        if !self.shows_choices {
+            take_first_choice(&mut plain);
+        }
         // gpt-oss's template adds such a default to a string.
         if plain.contains_key("enum") || plain.contains_key("oneOf") {
             plain.entry("default").and_modify(|it| *it = tool_text::unquoted(it).into());
@@ -86,5 +96,62 @@ impl<'a> Simplifier<'a> {
         into.extend(self.schema(target));
         self.open.pop();
         true
+    }
+}
+
+/// Turns a null among the types or the values into `nullable`, and several types into a `oneOf`.
+fn separate_null(schema: &mut Map<String, Value>) {
+    for (keyword, null) in [("type", json!("null")), ("enum", Value::Null)] {
+        let Some(Value::Array(list)) = schema.get_mut(keyword) else { continue };
+        if list.contains(&null) && list.iter().any(|it| *it != null) {
+            list.retain(|it| *it != null);
+            schema.insert("nullable".into(), true.into());
+        }
+    }
+    match schema.get("type").and_then(Value::as_array).cloned().as_deref() {
+        None | Some([]) => {}
+        Some([only]) => drop(schema.insert("type".into(), only.clone())),
+        Some(types) => {
+            schema.shift_remove("type");
+            schema.entry("oneOf").or_insert(types.iter().map(|it| json!({"type": it})).collect());
+        }
+    }
+}
+
+/// The first option stands for a `oneOf`, and the description has the others.
+fn take_first_choice(schema: &mut Map<String, Value>) {
+    let Some(Value::Array(options)) = schema.shift_remove("oneOf") else { return };
+    let Some((Value::Object(first), others)) = options.split_first() else { return };
+    for (keyword, value) in first {
+        schema.entry(keyword).or_insert_with(|| value.clone());
+    }
+    let mut words = Vec::from_iter(schema.get("description").map(tool_text::unquoted));
+    words.extend(others.iter().map(|other| format!("(or {})", tool_text::json(other))));
+    schema.insert("description".into(), words.join(" ").into());
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plain(parameter: Value, shows_choices: bool) -> Value {
+        let tool = Tool::new("f".into(), None, Some(json!({"properties": {"a": parameter}})));
+        let function = with_plain_schemas(&[tool], shows_choices).remove(0).function;
+        assert_eq!(function["description"], "");
+        function["parameters"]["properties"]["a"].clone()
+    }
+
+    #[test]
+    fn every_parameter_gets_one_type() {
+        let optional = json!({"type": ["string", "null"], "enum": ["x", null]});
+        assert_eq!(
+            plain(optional, true),
+            json!({"type": "string", "enum": ["x"], "nullable": true})
+        );
+        let either = json!({"type": ["string", "number"], "description": "It"});
+        let options = json!([{"type": "string"}, {"type": "number"}]);
+        assert_eq!(plain(either.clone(), true), json!({"oneOf": options, "description": "It"}));
+        let description = r#"It (or {"type": "number"})"#;
+        assert_eq!(plain(either, false), json!({"type": "string", "description": description}));
     }
 }

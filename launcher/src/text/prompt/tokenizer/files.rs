@@ -16,6 +16,8 @@ const MAX_FILE_BYTES: u64 = 256 << 20;
 pub enum TokenizerError {
     #[error("{} is missing; save the model's tokenizer with a current transformers to get one", .0.display())]
     Missing(PathBuf),
+    #[error("{} has only Mistral's tekken.json; use a copy of the model with a tokenizer.json, or a GGUF file", .0.display())]
+    OnlyTekken(PathBuf),
     #[error("cannot read {}: {cause}", path.display())]
     Unreadable { path: PathBuf, cause: String },
     #[error("the model's tokenizer needs {0}, which is not supported")]

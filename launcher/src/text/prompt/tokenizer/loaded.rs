@@ -60,7 +60,10 @@ impl Tokenizer {
     pub fn load(folder: &Path, mode: TokenizerMode) -> Result<Self, TokenizerError> {
         let mut settings = TokenizerConfig::load(folder, mode)?;
         let path = folder.join("tokenizer.json");
-        let json = read_text(&path)?.ok_or_else(|| TokenizerError::Missing(path.clone()))?;
+        let json = read_text(&path)?.ok_or_else(|| match folder.join("tekken.json").exists() {
+            true => TokenizerError::OnlyTekken(folder.into()),
+            false => TokenizerError::Missing(path.clone()),
+        })?;
         let mut backend = build(&json, &mut settings).map_err(|error| unreadable(&path, error))?;
         if settings.patches_regex
             && backend.get_vocab_size(true) > REGEX_FIX_MIN_VOCAB

@@ -1,5 +1,6 @@
 //! Turns a rendered conversation and its images into tokens and image sizes.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -142,6 +143,26 @@ impl Processor {
         let resized_pixels = expansions.iter().map(ImageExpansion::pixels).sum();
         let pending = PendingImages { files, config: self.config.clone(), resized_pixels };
         Ok((prompt, Some((images, pending))))
+    }
+
+    /// For a prompt without images, in which a placeholder is only text, as Mistral's `[IMG]` often
+    /// is. The text is cut after each one's first character, so that no piece spells it.
+    pub fn text_prompt(&self, text: &str) -> Result<Vec<Token>, PromptError> {
+        let words = [self.config.layout.placeholder(&self.image_token), &self.image_token];
+        let starts = words.into_iter().flat_map(|word| text.match_indices(word));
+        let cuts = BTreeSet::from_iter(starts.map(|(start, _)| text.ceil_char_boundary(start + 1)));
+        let (mut prompt, mut start) = (Vec::new(), 0);
+        for end in cuts.into_iter().chain([text.len()]) {
+            prompt.extend(match start {
+                0 => self.tokenizer.encode_once(&text[..end])?,
+                _ => self.tokenizer.encode(&text[start..end])?.plain,
+            });
+            start = end;
+        }
+        match self.vision.unsupported_medium(&prompt) {
+            Some(medium) => Err(PromptError::UnsupportedMedium(medium)),
+            None => Ok(prompt),
+        }
     }
 
     fn expansions(&self, files: &[ImageFile]) -> Result<Vec<ImageExpansion>, PromptError> {
