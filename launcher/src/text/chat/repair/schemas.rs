@@ -17,8 +17,8 @@ pub(in crate::text::chat) fn with_plain_schemas(tools: &[Tool], shows_choices: b
     let plain = |tool: &Tool| {
         let mut plain = tool.clone();
         // These templates join it to other text, or print Python's `None`.
-        if plain.function["description"].is_null() {
-            plain.function["description"] = "".into();
+        if plain.function.get("description").is_none_or(Value::is_null) {
+            plain.function.insert("description".into(), "".into());
         }
         if let Some(root) = tool.parameters() {
             let mut simplifier = Simplifier { root, shows_choices, open: Vec::new(), copied_bytes };
@@ -135,7 +135,9 @@ mod tests {
     use super::*;
 
     fn plain(parameter: Value, shows_choices: bool) -> Value {
-        let tool = Tool::new("f".into(), None, Some(json!({"properties": {"a": parameter}})));
+        let mut tool = Tool::new("f".into(), None, Some(json!({"properties": {"a": parameter}})));
+        // A client's tool may lack the key altogether.
+        tool.function.shift_remove("description");
         let function = with_plain_schemas(&[tool], shows_choices).remove(0).function;
         assert_eq!(function["description"], "");
         function["parameters"]["properties"]["a"].clone()
