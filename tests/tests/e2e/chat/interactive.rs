@@ -8,6 +8,11 @@ const CTRL_A: &str = "\x01";
 const CTRL_C: &str = "\x03";
 const CTRL_D: &str = "\x04";
 
+/// The rank stops itself within the first answer to the message `w2`. No answer has that token.
+fn pause_at_w2() -> Injection {
+    Injection::once(0, Moment::Token(3), Fault::Raise(libc::SIGSTOP)).under(2)
+}
+
 #[test]
 fn a_conversation_is_typed_edited_and_kept() {
     let rig = chat_model(&[]);
@@ -52,9 +57,7 @@ fn a_conversation_is_typed_edited_and_kept() {
 
 #[test]
 fn ctrl_c_stops_the_answer_and_nothing_else() {
-    // No answer has token 2.
-    let pause = Injection::once(0, Moment::Token(3), Fault::Raise(libc::SIGSTOP)).under(2);
-    let rig = chat_model(&[pause]);
+    let rig = chat_model(&[pause_at_w2()]);
     let Terminal { mut launch, keyboard: mut user } = Terminal::start(|it| chat(&rig, it));
     user.response();
     let first = user.ask("w4 w5");
@@ -86,7 +89,7 @@ fn ctrl_c_stops_the_answer_and_nothing_else() {
 
 #[test]
 fn no_line_is_lost_and_those_typed_during_an_answer_are_one_message() {
-    let rig = chat_model(&[]);
+    let rig = chat_model(&[pause_at_w2()]);
     let Terminal { mut launch, keyboard: mut user } = Terminal::start(|it| chat(&rig, it));
     user.response();
     let alone = [user.ask("w4"), user.ask("w5"), user.ask("w6")];
@@ -100,20 +103,21 @@ fn no_line_is_lost_and_those_typed_during_an_answer_are_one_message() {
     assert_eq!(answers, alone);
 
     user.ask("/clear");
-    user.ask("w4");
-    let together = user.ask("w5 w6 w7 w8");
-    user.ask("/clear");
     let [rank] = launch.descendants()[..] else { panic!("there is one rank") };
-    rank.signal(libc::SIGSTOP);
+    user.enter("w2");
+    // Until the answer has begun, further lines would be a paste that goes on.
     launch.wait_until(|_| rank.status("State").is_some_and(|state| state.starts_with('T')));
-    user.enter("w4");
     user.press("w5\rw6\tw7\r\rw8\r");
     user.until("w8\r\n");
     rank.signal(libc::SIGCONT);
     for _ in 0..4 {
         user.until("\x1b[?2004l");
     }
-    assert_eq!(user.response(), together);
+    let together = user.response();
+
+    user.ask("/clear");
+    user.ask("w2");
+    assert_eq!(user.ask("w5 w6 w7 w8"), together);
 }
 
 #[test]
