@@ -103,16 +103,7 @@ impl RankPlan {
         size: usize,
     ) -> Option<Range<usize>> {
         use Part::*;
-        let (queries, keys, values) = match model.layers[id.layer?].mixer {
-            Mixer::Attention(it) => {
-                (it.heads * it.head_dim, it.kv_heads * it.head_dim, it.kv_heads * it.head_dim)
-            }
-            Mixer::Linear(it) => (
-                it.key_heads * it.key_dim,
-                it.key_heads * it.key_dim,
-                it.value_heads * it.value_dim,
-            ),
-        };
+        let [queries, keys, values] = model.layers[id.layer?].mixer.projection_sizes();
         let is_joined = model.layout == Layout::Joined;
         let (before, total) = match (id.part, is_joined) {
             (LinearQuery, _) | (Query, true) => (0, queries + keys + values),
