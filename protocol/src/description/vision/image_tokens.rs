@@ -1,5 +1,7 @@
 //! Checks a job's pictures against the vision tower and the prompt's image tokens.
 
+use std::ops::Range;
+
 use super::{TowerKind, Vision};
 use crate::images::{MAX_JOB_PIXELS, Picture};
 use crate::job::Token;
@@ -55,7 +57,7 @@ impl Vision {
             return Err(ImageMismatch::Count { tokens: positions.len(), embeddings });
         }
         // Gemma's masks take each run of image tokens for one picture.
-        let runs = positions.chunk_by(|at, next| at + 1 == *next).map(<[_]>::len);
+        let runs = self.image_token_runs(prompt).into_iter().map(|run| run.len());
         if matches!(self.design, TowerKind::Siglip { .. } | TowerKind::Gemma4(_))
             && !runs.eq(pictures.iter().map(|picture| self.tokens_of(picture)))
         {
@@ -73,6 +75,17 @@ impl Vision {
         let mut positions = self.image_token_positions(prompt, pictures)?.into_iter();
         let of_picture = |picture| positions.by_ref().take(self.tokens_of(picture)).collect();
         Ok(pictures.iter().map(of_picture).collect())
+    }
+
+    /// The positions of each run of neighbouring image tokens.
+    pub fn image_token_runs(&self, tokens: &[Token]) -> Vec<Range<usize>> {
+        let (mut runs, mut start) = (Vec::new(), 0);
+        for run in tokens.chunk_by(|token, next| token == next) {
+            let end = start + run.len();
+            runs.extend((run[0] == self.image_token).then_some(start..end));
+            start = end;
+        }
+        runs
     }
 
     fn tokens_of(&self, picture: &Picture) -> usize {

@@ -39,14 +39,14 @@ impl AttentionShard {
 /// The last position that each token of a prompt's chunk attends to, in the layers that see whole
 /// pictures. `None` where those are causal too. The launcher ends no chunk within such a picture.
 pub fn last_visible(model: &Description, job: &Job, chunk: &Range<usize>) -> Option<Vec<usize>> {
-    let image_token = model.vision.as_ref()?.image_token;
+    let vision = model.vision.as_ref()?;
     if job.images.is_none() || !model.attentions().any(|it| it.sees_whole_pictures) {
         return None;
     }
-    let mut last = Vec::with_capacity(chunk.len());
-    for run in job.prompt[chunk.clone()].chunk_by(|&a, &b| a == image_token && a == b) {
-        let end = last.len() + run.len();
-        last.resize(end, chunk.start + end - 1);
+    let mut last = Vec::from_iter(chunk.clone());
+    for run in vision.image_token_runs(&job.prompt[chunk.clone()]) {
+        let end = chunk.start + run.end;
+        last[run].fill(end - 1);
     }
     Some(last)
 }

@@ -9,25 +9,19 @@ use tch::{Device, Kind, Tensor};
 use crate::error::Result;
 
 /// The positions of each run of image tokens in a prompt.
-pub struct PictureRuns(Vec<Range<i64>>);
+pub struct PictureRuns(Vec<Range<usize>>);
 
 impl PictureRuns {
     /// `None` for a job without images.
     pub fn of(model: &Description, job: &Job) -> Option<Self> {
-        let image_token = job.images.as_ref().and(model.vision.as_ref())?.image_token;
-        let (mut runs, mut first) = (Vec::new(), 0);
-        for run in job.prompt.chunk_by(|token, next| token == next) {
-            let end = first + run.len() as i64;
-            runs.extend((run[0] == image_token).then_some(first..end));
-            first = end;
-        }
-        Some(Self(runs))
+        let vision = job.images.as_ref().and(model.vision.as_ref())?;
+        Some(Self(vision.image_token_runs(&job.prompt)))
     }
 
     /// `[rows, 1, length, length]`. The window hides earlier tokens, even those of one's picture.
     pub fn mask(&self, device: Device, rows: i64, length: i64, window: i64) -> Result<Tensor> {
         let mut mask = Tensor::f_ones([length, length], (Kind::Bool, device))?.f_tril_(0)?;
-        for Range { start, end } in self.0.iter().cloned() {
+        for [start, end] in self.0.iter().map(|run| [run.start as i64, run.end as i64]) {
             let _ = mask.f_slice(0, start, end, 1)?.f_slice(1, start, end, 1)?.f_fill_(1)?;
         }
         Ok(mask.f_triu_(1 - window.min(length))?.f_expand([rows, 1, length, length], false)?)
