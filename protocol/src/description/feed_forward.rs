@@ -129,6 +129,11 @@ impl Router {
         has_wide_weights: false,
     };
 
+    /// Whether the picks' weights have a sum of 1 before `factor`.
+    pub fn has_normalized_weights(&self) -> bool {
+        self.renormalizes || self.scores == Scores::SoftmaxOfPicks
+    }
+
     /// Whether transformers makes its matrix a linear module, as it does for Gemma 4 alone.
     pub fn is_linear_module(&self) -> bool {
         self.has_own_norm

@@ -40,7 +40,7 @@ impl Router<'_> {
             keep_best_groups(groups, &mut choices);
         }
         let chosen = best(&choices, active);
-        if router.renormalizes || router.scores == Scores::SoftmaxOfPicks {
+        if router.has_normalized_weights() {
             total = chosen.iter().map(|&expert| scores[expert]).sum::<f32>() + LEAST_TOTAL;
         }
         let weight = |expert: usize| {

@@ -148,7 +148,6 @@ pub fn build(model: &Description, kind: Kind, architecture: u32) -> Result<Build
 
 fn with_experts(build: Build, experts: &Experts, hidden: usize) -> Build {
     let (router, groups) = (&experts.router, experts.router.groups);
-    let renormalizes = router.renormalizes || router.scores == Scores::SoftmaxOfPicks;
     build
         .define("EXPERTS", experts.count)
         .define("ACTIVE", experts.active)
@@ -156,7 +155,7 @@ fn with_experts(build: Build, experts: &Experts, hidden: usize) -> Build {
         .define("CHOICE_BIAS", u8::from(router.has_choice_bias))
         .define("EXPERT_GROUPS", groups.map_or(1, |groups| groups.count))
         .define("ACTIVE_GROUPS", groups.map_or(1, |groups| groups.active))
-        .define("RENORMALIZES", u8::from(renormalizes))
+        .define("RENORMALIZES", u8::from(router.has_normalized_weights()))
         .define("EXPERT_SCALES", u8::from(router.has_expert_scales))
         .define_float("LOGIT_FACTOR", logit_factor(router, hidden).into())
         .define_float("WEIGHT_FACTOR", router.factor)
