@@ -29,6 +29,9 @@ pub struct Experts {
     pub mlp: Mlp,
     pub router: Router,
     pub shared: Option<SharedExpert>,
+    /// Whether transformers keeps each matrix as `[inputs, outputs]`, with the outputs of the gate
+    /// and of `up` taking turns.
+    pub is_interleaved: bool,
 }
 
 /// Scores the experts, and picks the best. Their scores become the weights of their results.

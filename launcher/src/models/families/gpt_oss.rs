@@ -1,7 +1,7 @@
 //! gpt-oss: experts with biases and a clamped SwiGLU, and attention with sinks.
 
 use crynux_protocol::description::{
-    Activation, Attention, Description, Mlp, Norm, NormKind, Router, Scores,
+    Activation, Attention, Description, Experts, Mlp, Norm, NormKind, Router, Scores,
 };
 use serde_json::json;
 
@@ -46,9 +46,9 @@ fn describe(config: Fields) -> Result<Description, Unsupported> {
     };
     let intermediate = config.size("intermediate_size", 2880, MAX_INTERMEDIATE)?;
     let mlp = Mlp { has_bias: true, ..Mlp::gated(intermediate, activation) };
-    let mut experts = moe::read(config, 128, 4, mlp)?;
     let scores = Scores::SoftmaxOfPicks;
-    experts.router = Router { scores, has_bias: true, renormalizes: false, ..Router::SOFTMAX };
+    let router = Router { scores, has_bias: true, renormalizes: false, ..Router::SOFTMAX };
+    let experts = Experts { router, is_interleaved: true, ..moe::read(config, 128, 4, mlp)? };
     Ok(Description {
         norm: Norm { kind: NormKind::RmsWide, ..model.norm },
         keeps_norms_from_float16: true,

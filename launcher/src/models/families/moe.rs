@@ -87,7 +87,7 @@ pub fn read_keys(
     config.forbid(&["experts_implementation"], "only transformers' default is implemented")?;
     let count = config.size(count.0, count.1, MAX_EXPERTS)?;
     let active = config.size(active.0, active.1, count)?;
-    Ok(Experts { count, active, mlp, router: Router::SOFTMAX, shared: None })
+    Ok(Experts { count, active, mlp, router: Router::SOFTMAX, shared: None, is_interleaved: false })
 }
 
 pub fn with_experts(

@@ -1,6 +1,6 @@
 //! Where a tensor lies in a stored one, which may be larger.
 
-use crynux_protocol::description::{Activation, Description, Layout, Part, TensorSpec};
+use crynux_protocol::description::{Description, Layout, Part, TensorSpec};
 
 /// One way in which a tensor may be stored.
 pub struct TensorSource {
@@ -75,8 +75,7 @@ pub(super) fn fused(model: &Description, tensor: &TensorSpec) -> Option<TensorSo
 fn stacked(model: &Description, tensor: &TensorSpec) -> Option<TensorSource> {
     let (id, rows) = (tensor.id, tensor.shape[0]);
     let experts = model.layers[id.layer?].experts()?;
-    // In transformers, this activation is what takes the gates from every other output.
-    let is_interleaved = matches!(experts.mlp.activation, Activation::ClampedSwiglu { .. });
+    let is_interleaved = experts.is_interleaved;
     let (name, total) = match id.part {
         Part::ExpertDown => ("down_proj", rows),
         _ => ("gate_up_proj", 2 * rows),

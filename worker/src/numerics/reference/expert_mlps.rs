@@ -94,7 +94,7 @@ impl Stack {
         let rows = parts.loader.stacked(every())?;
         let inputs = rows.size2()?.1;
         let matrices = rows.f_view([count, -1, inputs])?;
-        if !matches!(settings.mlp.activation, Activation::ClampedSwiglu { .. }) {
+        if !settings.is_interleaved {
             return Ok(Self { layout: StackLayout::Halves, matrices, biases });
         }
         // One expert at a time, so that little is copied aside.

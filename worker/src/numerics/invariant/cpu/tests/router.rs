@@ -7,7 +7,8 @@ use super::super::simd::Portable;
 
 fn router(settings: description::Router, count: usize) -> Router<'static> {
     let mlp = Mlp::gated(8, Activation::Silu);
-    let experts = Experts { count, active: 2, mlp, router: settings, shared: None };
+    let experts =
+        Experts { count, active: 2, mlp, router: settings, shared: None, is_interleaved: false };
     Router { experts, logit_factor: 1.0, choice_bias: None, expert_scales: None }
 }
 

@@ -71,7 +71,8 @@ fn linear(key_dim: usize, value_dim: usize, taps: usize) -> LinearAttention {
 }
 
 fn experts([count, active]: [usize; 2], mlp: Mlp, router: Router, join: Option<Join>) -> Experts {
-    Experts { count, active, mlp, router, shared: join.map(|join| SharedExpert { mlp, join }) }
+    let shared = join.map(|join| SharedExpert { mlp, join });
+    Experts { count, active, mlp, router, shared, is_interleaved: false }
 }
 
 /// The options of Qwen3.5, Gemma 3 and Phi-3 at once.
