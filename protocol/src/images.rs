@@ -5,8 +5,6 @@ use serde::{Deserialize, Serialize};
 /// The most pixels in all of a job's pictures. They take three quarters of a frame, and leave room
 /// for a prompt of three million tokens with their positions.
 pub const MAX_JOB_PIXELS: usize = 1 << 26;
-/// The most images in a prompt, before any is tiled.
-pub const MAX_IMAGES: usize = 64;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct VisionInput {

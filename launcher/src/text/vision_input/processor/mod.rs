@@ -10,6 +10,5 @@ mod prompt;
 mod settings;
 mod tiles;
 
-pub use crynux_protocol::images::MAX_IMAGES;
 pub use pending::PendingImages;
-pub use prompt::{MAX_RESIZED_PIXELS, MAX_TOTAL_PIXELS, Processor, PromptError};
+pub use prompt::{MAX_IMAGES, MAX_RESIZED_PIXELS, MAX_TOTAL_PIXELS, Processor, PromptError};

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use crynux_protocol::description::Vision;
-use crynux_protocol::images::{MAX_IMAGES, VisionInput};
+use crynux_protocol::images::VisionInput;
 use crynux_protocol::job::Token;
 
 use super::config::ProcessorConfig;
@@ -14,6 +14,8 @@ use super::{PendingImages, grid, tiles};
 use crate::text::prompt::{ChatTemplates, Tokenizer, TokenizerError};
 use crate::text::vision_input::{ImageError, ImageFile};
 
+/// The most images in a prompt, before any is tiled.
+pub const MAX_IMAGES: usize = 64;
 /// The limit on a prompt's pixels before resizing, which bounds the time that decoding takes.
 pub const MAX_TOTAL_PIXELS: usize = 1 << 28;
 /// The limit on a prompt's pixels after resizing, which must fit one frame to the ranks.
