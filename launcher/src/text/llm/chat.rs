@@ -7,7 +7,7 @@ use super::{Llm, LoadError, PrepareError};
 use crate::text::chat::{Conversation, Message, Part, Role};
 use crate::text::generation::TokenizedPrompt;
 use crate::text::prompt::{ChatTemplates, Encoded, Tokenizer};
-use crate::text::vision_input::{ImageFile, Processor, PromptError};
+use crate::text::vision_input::{ImageFile, Processor, PromptError, check_no_audio_or_video};
 
 /// A part of a message's content.
 pub enum ContentPart {
@@ -112,11 +112,9 @@ impl Llm {
 
     /// Refuses a prompt without images whose text spells the model's image, audio or video token.
     pub fn check_no_image_tokens(&self, prompt: &[Token]) -> Result<(), PromptError> {
-        if let Some(medium) = self.vision().and_then(|vision| vision.unsupported_medium(prompt)) {
-            return Err(PromptError::UnsupportedMedium(medium));
-        }
-        let image_token = self.vision().map(|vision| vision.image_token);
-        match prompt.iter().filter(|&&token| Some(token) == image_token).count() {
+        let Some(vision) = self.vision() else { return Ok(()) };
+        check_no_audio_or_video(vision, prompt)?;
+        match prompt.iter().filter(|&&token| token == vision.image_token).count() {
             0 => Ok(()),
             tokens => Err(PromptError::Unmatched { tokens, images: 0 }),
         }

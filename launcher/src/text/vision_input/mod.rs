@@ -12,4 +12,5 @@ pub use error::ImageError;
 pub use file::{DecodeMode, ImageFile, MAX_FILE_BYTES, MAX_PIXELS, MAX_SIDE};
 pub use processor::{
     MAX_IMAGES, MAX_RESIZED_PIXELS, MAX_TOTAL_PIXELS, PendingImages, Processor, PromptError,
+    check_no_audio_or_video,
 };

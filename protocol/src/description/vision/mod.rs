@@ -121,14 +121,6 @@ impl Vision {
         }
     }
 
-    /// "audio" or "video", if the prompt has the placeholder of one.
-    pub fn unsupported_medium(&self, prompt: &[Token]) -> Option<&'static str> {
-        let TowerKind::Gemma4(tower) = &self.design else { return None };
-        let media = [(tower.audio_token, "audio"), (tower.video_token, "video")];
-        let is_used = |token| prompt.iter().any(|&used| i64::from(used) == token);
-        media.into_iter().find_map(|(token, medium)| is_used(token).then_some(medium))
-    }
-
     /// How many of the decoder's first layers have more of the tower's features added after them.
     /// The stage that holds the tower holds these too.
     pub fn deep_layers(&self) -> usize {

@@ -11,4 +11,7 @@ mod settings;
 mod tiles;
 
 pub use pending::PendingImages;
-pub use prompt::{MAX_IMAGES, MAX_RESIZED_PIXELS, MAX_TOTAL_PIXELS, Processor, PromptError};
+pub use prompt::{
+    MAX_IMAGES, MAX_RESIZED_PIXELS, MAX_TOTAL_PIXELS, Processor, PromptError,
+    check_no_audio_or_video,
+};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use crynux_protocol::description::Vision;
+use crynux_protocol::description::{TowerKind, Vision};
 use crynux_protocol::images::VisionInput;
 use crynux_protocol::job::Token;
 
@@ -50,6 +50,17 @@ pub enum PromptError {
     UnsupportedMedium(&'static str),
     #[error("with its images the prompt has at least {tokens} tokens, and the limit is {max}")]
     TooLong { tokens: usize, max: usize },
+}
+
+/// Refuses a prompt that has the placeholder of either.
+pub fn check_no_audio_or_video(vision: &Vision, prompt: &[Token]) -> Result<(), PromptError> {
+    let TowerKind::Gemma4(tower) = &vision.design else { return Ok(()) };
+    for (token, medium) in [(tower.audio_token, "audio"), (tower.video_token, "video")] {
+        if prompt.iter().any(|&used| i64::from(used) == token) {
+            return Err(PromptError::UnsupportedMedium(medium));
+        }
+    }
+    Ok(())
 }
 
 pub struct Processor {
@@ -117,9 +128,7 @@ impl Processor {
         let image_tokens = expansions.iter().map(ImageExpansion::tokens).sum();
         check_length(image_tokens)?;
         let prompt = self.tokenizer.encode_once(&self.expand(text, &expansions)?)?;
-        if let Some(medium) = self.vision.unsupported_medium(&prompt) {
-            return Err(PromptError::UnsupportedMedium(medium));
-        }
+        check_no_audio_or_video(&self.vision, &prompt)?;
         let tokens = prompt.iter().filter(|&&token| token == self.vision.image_token).count();
         if tokens != image_tokens {
             return Err(PromptError::Unmatched { tokens, images: files.len() });
@@ -161,10 +170,8 @@ impl Processor {
             });
             start = end;
         }
-        match self.vision.unsupported_medium(&prompt) {
-            Some(medium) => Err(PromptError::UnsupportedMedium(medium)),
-            None => Ok(prompt),
-        }
+        check_no_audio_or_video(&self.vision, &prompt)?;
+        Ok(prompt)
     }
 
     fn expansions(&self, files: &[ImageFile]) -> Result<Vec<ImageExpansion>, PromptError> {
