@@ -21,3 +21,4 @@ pub use fields::{MAX_POSITIONS, Unsupported};
 pub use file_set::FileSet;
 pub use prediction_head::HeadError;
 pub use quantization::QUANTIZATION_FILES;
+pub use vision::{DEFAULT_SOFT_TOKENS, SOFT_TOKENS};

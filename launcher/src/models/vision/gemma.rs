@@ -13,8 +13,8 @@ use crate::models::config::CONFIG_LIMIT;
 use crate::models::fields::{Fields, MAX_POSITIONS, Unsupported};
 
 /// The values of `max_soft_tokens` that Gemma 4's processor takes, and its default.
-const SOFT_TOKENS: [u64; 5] = [70, 140, 280, 560, 1120];
-const DEFAULT_SOFT_TOKENS: usize = 280;
+pub const SOFT_TOKENS: [u64; 5] = [70, 140, 280, 560, 1120];
+pub const DEFAULT_SOFT_TOKENS: usize = 280;
 /// The keys of the tokens that stand for an image, audio and video, and their defaults.
 pub const GEMMA4_PLACEHOLDERS: [(&str, i64); 3] =
     [("image_token_id", 258_880), ("audio_token_id", 258_881), ("video_token_id", 258_884)];

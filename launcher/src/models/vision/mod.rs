@@ -9,7 +9,9 @@ mod tower;
 use crynux_protocol::description::{Description, NormKind, TowerKind, Vision};
 use serde_json::json;
 
-pub use self::gemma::{GEMMA4_PLACEHOLDERS, fit_to_processor, gemma3, gemma4};
+pub use self::gemma::{
+    DEFAULT_SOFT_TOKENS, GEMMA4_PLACEHOLDERS, SOFT_TOKENS, fit_to_processor, gemma3, gemma4,
+};
 pub use self::pixtral::mistral3;
 use self::tower::{KEYS, MAX_PIXELS, MAX_SIDE, TowerSchema, blocks, describe};
 use super::fields::{Fields, MAX_POSITIONS, Unsupported};

@@ -11,6 +11,7 @@ use super::grid::Grid;
 use super::layout::ImageLayout;
 use super::pixtral::Rows;
 use super::tiles::Tiles;
+use crate::models::{DEFAULT_SOFT_TOKENS, SOFT_TOKENS};
 use crate::text::prompt::JsonObject;
 use crate::text::vision_input::{MAX_SIDE, Size};
 use crate::util::python_json;
@@ -162,10 +163,10 @@ impl ImageProcessorFile {
     ) -> Result<ImageLayout, String> {
         let merge = ("pooling_kernel_size", self.pooling_kernel_size.unwrap_or(3));
         // The tower has taken any valid number from these files.
-        let max_tokens = self.max_soft_tokens.unwrap_or(280);
+        let max_tokens = self.max_soft_tokens.unwrap_or(DEFAULT_SOFT_TOKENS);
         if max_tokens != tower.max_tokens {
             return Err(format!(
-                "max_soft_tokens must be 70, 140, 280, 560 or 1120, not {max_tokens}"
+                "max_soft_tokens must be one of {SOFT_TOKENS:?}, not {max_tokens}"
             ));
         }
         Ok(ImageLayout::Budget { cell: self.cell(16, merge, vision)?, max_tokens, markers })
