@@ -101,11 +101,11 @@ fn attention_rows(
 fn linear_rows(linear: LinearAttention, shard: &LayerShard, parts: &LayerLoader) -> Vec<Rows> {
     use Part::*;
     let (LinearAttention { key_dim, value_dim, .. }, group) = (linear, linear.values_per_key());
-    // In a joined part each key head has `stride` rows, in which these start at `first`.
     let of_keys = |first: usize| {
         let rows = move |key| parts.rows(LinearInputs, key * linear.input_rows() + first, key_dim);
         (0..shard.kv_heads.len()).map(rows)
     };
+    // In a joined part each key head has `stride` rows, in which these start at `first`.
     let of_values = |part: Part, stride: usize, first: usize, size: usize| {
         shard.heads.clone().map(move |head| {
             let key = head / group - shard.kv_heads.start;

@@ -15,7 +15,7 @@ __device__ inline float lane_squares(const Value* row, int width, int lane, int 
     return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
-// A norm whose scale counts from one has it in float32, and rounds only the product.
+// With a scale in float32, only the product is rounded.
 #if HAS_WIDE_SCALE
 struct alignas(16) Scales {
     float values[8];
