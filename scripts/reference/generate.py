@@ -174,6 +174,9 @@ def main() -> None:
 
     apply_stock_settings()
     torch.set_num_threads(1)
+    if ranks > 1 and args.device == "cpu":
+        # Otherwise Gloo's thread preempts the one that holds its lock, and then spins on that lock.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if ranks > 1:
         backend = "nccl" if args.device == "cuda" else "gloo"
         store = (args.folder / "store").as_uri()
