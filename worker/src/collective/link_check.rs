@@ -11,14 +11,22 @@ use tch::{Kind, Tensor};
 use super::{Group, timing};
 use crate::device::Device;
 use crate::error::Result;
+use crate::sys::segment::CHUNK_BYTES;
 
-/// The message sizes in float32 elements: 1 KiB, and 8 MiB, which goes round our ring of chunks.
-const SIZES: [i64; 2] = [1 << 8, 2 << 20];
 /// The bytes that are gathered for timing: a token's hidden state in a 32B model, and a chunk of a
 /// prompt's. Each has the most repeats that are worth their time.
 const TIMED: [(usize, f64); 2] = [(10 << 10, 256.0), (16 << 20, 8.0)];
 /// About how long each size is timed for.
 const TIMING_SECONDS: f64 = 0.01;
+
+/// The bytes of a small message, and of one that goes round the ring of chunks: three between
+/// cards, and two smaller ones between CPU ranks.
+fn message_bytes(device: &Device) -> [usize; 2] {
+    match device {
+        Device::Cuda { .. } => [1 << 10, 8 << 20],
+        Device::Cpu { .. } => [1 << 10, 3 * CHUNK_BYTES],
+    }
+}
 
 /// Returns once the device is done. `sums` says whether the transport has an all-reduce.
 pub fn run(group: &Group, device: &Device, mode: Mode, sums: bool) -> Result<()> {
@@ -28,12 +36,13 @@ pub fn run(group: &Group, device: &Device, mode: Mode, sums: bool) -> Result<()>
     }
     // Every collective runs before the verdict, so that no peer is left waiting.
     let mut wrong = Vec::new();
-    for size in SIZES {
+    for bytes in message_bytes(device) {
+        let size = (bytes / size_of::<f32>()) as i64;
         // Small integers, whose sums are exact in any order.
         let pattern = Tensor::f_arange(size, (Kind::Float, device.torch()))?.f_remainder(1021)?;
         let of_rank = |rank: usize| pattern.f_add_scalar(rank as i64 + 1);
         let mut expect = |what: &str, got: &Tensor, wanted: &Tensor| -> Result<()> {
-            let message = || format!("{what} of {} bytes gave wrong values", size * 4);
+            let message = || format!("{what} of {bytes} bytes gave wrong values");
             wrong.extend((!got.f_equal(wanted)?).then(message));
             Ok(())
         };
@@ -118,7 +127,10 @@ mod tests {
     fn one_wrong_bit_in_a_large_message_is_found() {
         for mode in [Mode::TensorParallel, Mode::DeviceMap] {
             assert_eq!(last_ranks_verdict(mode, usize::MAX), None);
-            assert_eq!(last_ranks_verdict(mode, 600 << 10), Some(FailureKind::Corruption));
+            // The second is in the chunk that takes the first one's place.
+            for byte in [600 << 10, 2 * CHUNK_BYTES] {
+                assert_eq!(last_ranks_verdict(mode, byte), Some(FailureKind::Corruption));
+            }
         }
     }
 }
