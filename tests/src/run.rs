@@ -1,7 +1,7 @@
 //! Runs task files and collects their results and the report.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
@@ -84,6 +84,19 @@ pub fn run_tasks_in(launch: Launch, tasks: &[impl AsRef<Path>], ranks: usize, mo
             .collect(),
     };
     Run { report, outcomes, log }
+}
+
+/// Lists every task that differs.
+#[track_caller]
+pub fn assert_same_outcomes(tasks: &[PathBuf], actual: &[Outcome], expected: &[Outcome]) {
+    let differences: Vec<_> = (tasks.iter().zip(actual.iter().zip(expected)))
+        .filter(|(_, (actual, expected))| actual != expected)
+        .map(|(task, (actual, expected))| {
+            format!("{}\n  actual   {actual:?}\n  expected {expected:?}", task.display())
+        })
+        .collect();
+    let (count, listing) = (differences.len(), differences.join("\n"));
+    assert!(differences.is_empty(), "{count} of {} tasks differ:\n{listing}", tasks.len());
 }
 
 /// A node hashes what it finds in the folder, so nothing else may be there.

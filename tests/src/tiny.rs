@@ -74,8 +74,14 @@ impl Tiny {
 
     /// The cases of every model that has any.
     pub fn all_cases(&self, mode: Mode) -> (Vec<PathBuf>, Vec<Outcome>) {
-        let has_cases = |name: &&str| self.expected[mode.key()][name].get(0).is_some();
-        let cases = self.names().filter(has_cases).map(|name| self.cases(name, mode));
+        let has_none = |name: &&str| self.expected[mode.key()][name].get(0).is_none();
+        self.cases_without(&Vec::from_iter(self.names().filter(has_none)), mode)
+    }
+
+    /// The cases of all other models, each of which must have some.
+    pub fn cases_without(&self, models: &[&str], mode: Mode) -> (Vec<PathBuf>, Vec<Outcome>) {
+        let names = self.names().filter(|name| !models.contains(name));
+        let cases = names.map(|name| self.cases(name, mode));
         cases.flat_map(|(tasks, outcomes)| tasks.into_iter().zip(outcomes)).unzip()
     }
 

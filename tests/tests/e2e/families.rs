@@ -2,76 +2,38 @@
 
 use std::path::PathBuf;
 
-use crynux_tests::{Mode, Outcome, Tiny, run_tasks};
+use crynux_tests::{Mode, Outcome, Tiny, assert_same_outcomes, run_tasks};
 
 fn assert_equals_transformers(tiny: &Tiny, model: &str, ranks: usize, mode: Mode) {
     assert_outcomes(tiny.cases(model, mode), ranks, mode);
 }
 
 fn assert_outcomes((tasks, expected): (Vec<PathBuf>, Vec<Outcome>), ranks: usize, mode: Mode) {
-    let actual = run_tasks(&tasks, ranks, mode).outcomes;
-    let differences: Vec<_> = (tasks.iter().zip(actual.iter().zip(&expected)))
-        .filter(|(_, (actual, expected))| actual != expected)
-        .map(|(task, (actual, expected))| {
-            format!("{}\n  actual   {actual:?}\n  expected {expected:?}", task.display())
-        })
-        .collect();
-    let (count, listing) = (differences.len(), differences.join("\n"));
-    assert!(differences.is_empty(), "{count} of {} tasks differ:\n{listing}", tasks.len());
+    assert_same_outcomes(&tasks, &run_tasks(&tasks, ranks, mode).outcomes, &expected);
 }
-
-macro_rules! with_a_tensor_parallel_plan {
-    ($tiny:expr; $($model:ident),* $(,)?) => {$(
-        mod $model {
-            use super::*;
-
-            #[test]
-            fn one_rank() {
-                let model = stringify!($model).replace('_', "-");
-                assert_equals_transformers($tiny, &model, 1, Mode::DeviceMap);
-            }
-
-            #[test]
-            fn tensor_parallel() {
-                let model = stringify!($model).replace('_', "-");
-                assert_equals_transformers($tiny, &model, 2, Mode::TensorParallel);
-            }
-        }
-    )*};
-}
-
-with_a_tensor_parallel_plan!(
-    Tiny::get();
-    llama,
-    llama_tied,
-    llama_llama3_rope,
-    llama_yarn_rope,
-    llama_linear_rope,
-    llama_biases,
-    llama_ungrouped,
-    llama_token_rules,
-    mistral,
-    qwen2,
-    qwen2_sliding,
-    qwen3,
-);
-
-with_a_tensor_parallel_plan!(
-    Tiny::modern();
-    mixtral,
-    qwen3_moe,
-    qwen3_5,
-    qwen3_5_moe,
-    gemma3,
-    phi3,
-    phi3_long,
-);
 
 #[test]
-fn a_device_map_of_any_modern_family_equals_one_rank() {
-    for model in Tiny::modern().names() {
-        assert_equals_transformers(Tiny::modern(), model, 2, Mode::DeviceMap);
+fn plain_families_equal_transformers_on_one_rank() {
+    assert_outcomes(Tiny::get().cases_without(&[], Mode::DeviceMap), 1, Mode::DeviceMap);
+}
+
+#[test]
+fn plain_families_equal_transformers_under_its_tensor_parallel_plan() {
+    let cases = Tiny::get().cases_without(&["gpt2"], Mode::TensorParallel);
+    assert_outcomes(cases, 2, Mode::TensorParallel);
+}
+
+#[test]
+fn modern_families_equal_transformers_on_one_rank_and_as_a_device_map() {
+    for ranks in [1, 2] {
+        assert_outcomes(Tiny::modern().cases_without(&[], Mode::DeviceMap), ranks, Mode::DeviceMap);
     }
+}
+
+#[test]
+fn modern_families_equal_transformers_under_its_tensor_parallel_plan() {
+    let cases = Tiny::modern().cases_without(&[], Mode::TensorParallel);
+    assert_outcomes(cases, 2, Mode::TensorParallel);
 }
 
 #[test]
@@ -97,11 +59,6 @@ fn tasks_for_stock_3_8_get_the_bits_of_transformers_5_19() {
 #[test]
 fn a_stage_may_have_only_linear_layers() {
     assert_equals_transformers(Tiny::modern(), "qwen3-5", 3, Mode::DeviceMap);
-}
-
-#[test]
-fn gpt2_on_one_rank() {
-    assert_equals_transformers(Tiny::get(), "gpt2", 1, Mode::DeviceMap);
 }
 
 #[test]

@@ -3,25 +3,16 @@
 use std::fs;
 use std::path::PathBuf;
 
-use crynux_tests::{Launch, Mode, Outcome, Tiny, fetch, run_tasks, run_tasks_in, shared};
+use crynux_tests::{
+    Launch, Mode, Outcome, Tiny, assert_same_outcomes, fetch, run_tasks, run_tasks_in, shared,
+};
 
 const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
 type Cases = (Vec<PathBuf>, Vec<Outcome>);
 
-fn assert_all_equal(tasks: &[PathBuf], actual: &[Outcome], expected: &[Outcome]) {
-    let differences: Vec<_> = (tasks.iter().zip(actual.iter().zip(expected)))
-        .filter(|(_, (actual, expected))| actual != expected)
-        .map(|(task, (actual, expected))| {
-            format!("{}\n  actual   {actual:?}\n  expected {expected:?}", task.display())
-        })
-        .collect();
-    let (count, listing) = (differences.len(), differences.join("\n"));
-    assert!(differences.is_empty(), "{count} of {} tasks differ:\n{listing}", tasks.len());
-}
-
 fn assert_equals_transformers((tasks, expected): &Cases, ranks: usize, mode: Mode) {
-    assert_all_equal(tasks, &run_tasks(tasks, ranks, mode).outcomes, expected);
+    assert_same_outcomes(tasks, &run_tasks(tasks, ranks, mode).outcomes, expected);
 }
 
 fn assert_invariant((tasks, expected): Cases) {
@@ -34,8 +25,8 @@ fn assert_invariant((tasks, expected): Cases) {
         run_tasks_in(launch, &tasks, ranks, mode).outcomes
     };
     let whole = run(1, "2", Mode::DeviceMap);
-    assert_all_equal(&tasks, &run(2, "1", Mode::DeviceMap), &whole);
-    assert_all_equal(&tasks, &run(3, "1", Mode::TensorParallel), &whole);
+    assert_same_outcomes(&tasks, &run(2, "1", Mode::DeviceMap), &whole);
+    assert_same_outcomes(&tasks, &run(3, "1", Mode::TensorParallel), &whole);
     // Rounding is too small in float32 to turn these choices, so a difference is a wrong rule.
     for (task, (actual, expected)) in tasks.iter().zip(whole.iter().zip(&expected)) {
         if name(task).starts_with("float32-greedy") {
@@ -46,45 +37,38 @@ fn assert_invariant((tasks, expected): Cases) {
 
 /// Each model has text alone, one image, two, two sampled rows and two beams.
 macro_rules! towers {
-    ($($maker:ident::$model:ident $(+ $sharded:ident)?),* $(,)?) => {$(
-        mod $model {
+    ($($group:ident: $maker:literal, without a tensor parallel plan: $unsharded:expr;)*) => {$(
+        mod $group {
             use super::*;
 
-            fn cases(mode: Mode) -> Cases {
-                Tiny::made_by(stringify!($maker)).cases(&stringify!($model).replace('_', "-"), mode)
+            fn whole() -> Cases {
+                Tiny::made_by($maker).cases_without(&[], Mode::DeviceMap)
             }
 
             #[test]
             fn one_rank_and_a_device_map() {
-                assert_equals_transformers(&cases(Mode::DeviceMap), 1, Mode::DeviceMap);
-                assert_equals_transformers(&cases(Mode::DeviceMap), 2, Mode::DeviceMap);
+                assert_equals_transformers(&whole(), 1, Mode::DeviceMap);
+                assert_equals_transformers(&whole(), 2, Mode::DeviceMap);
             }
 
-            $(#[test]
-            fn $sharded() {
-                assert_equals_transformers(&cases(Mode::TensorParallel), 2, Mode::TensorParallel);
-            })?
+            #[test]
+            fn tensor_parallel() {
+                let cases = Tiny::made_by($maker).cases_without($unsharded, Mode::TensorParallel);
+                assert_equals_transformers(&cases, 2, Mode::TensorParallel);
+            }
 
             #[test]
             fn invariant_on_any_ranks_and_threads() {
-                assert_invariant(cases(Mode::DeviceMap));
+                assert_invariant(whole());
             }
         }
     )*};
 }
 
-towers!(
-    vision::idefics3 + tensor_parallel,
-    vision::smolvlm + tensor_parallel,
-    vision::qwen2_5_vl + tensor_parallel,
-    vision::qwen3_vl,
-    vision::qwen3_5 + tensor_parallel,
-    vision::qwen3_5_moe + tensor_parallel,
-    towers::gemma3 + tensor_parallel,
-    towers::gemma4 + tensor_parallel,
-    towers::mistral3 + tensor_parallel,
-    towers::qwen3_vl_moe + tensor_parallel,
-);
+towers! {
+    idefics_and_qwen: "vision", without a tensor parallel plan: &["qwen3-vl"];
+    gemma_mistral_and_qwen_moe: "towers", without a tensor parallel plan: &[];
+}
 
 fn assert_stock_bytes(cases: &[&str], ranks: usize, mode: Mode) {
     let folder = shared("stock-cases");
