@@ -99,8 +99,8 @@ fn a_stream_does_not_notice_a_killed_rank() {
 
 #[test]
 fn a_survivor_keeps_nothing_of_its_link_check() {
-    /// Less than three of the check's large tensors.
-    const SLACK_BYTES: u64 = 4 << 20;
+    /// Two of the check's large tensors, which is more than one huge page.
+    const SLACK_BYTES: u64 = 3 << 20;
     // By chance glibc sometimes keeps all that was freed. This makes it always do so.
     let hoarding = "glibc.malloc.mmap_threshold=16777216:glibc.malloc.trim_threshold=1073741824";
     let served = Served::start(launch("llama", 2).env("GLIBC_TUNABLES", hoarding));
