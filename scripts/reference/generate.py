@@ -4,6 +4,7 @@
 """
 
 import argparse
+import contextlib
 import copy
 import hashlib
 import json
@@ -176,7 +177,9 @@ def main() -> None:
     torch.set_num_threads(1)
     if ranks > 1 and args.device == "cpu":
         # Otherwise Gloo's thread preempts the one that holds its lock, and then spins on that lock.
-        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+        # It only saves time, and some sandboxes refuse it.
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     if ranks > 1:
         backend = "nccl" if args.device == "cuda" else "gloo"
         store = (args.folder / "store").as_uri()
