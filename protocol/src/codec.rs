@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 /// The first byte of every frame. It changes whenever a message does.
-pub const VERSION: u8 = 9;
+pub const VERSION: u8 = 10;
 
 /// Above the largest real frame: a job with [`crate::images::MAX_JOB_PIXELS`].
 pub const MAX_FRAME_BYTES: usize = 256 << 20;
