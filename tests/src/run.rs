@@ -75,6 +75,10 @@ pub fn run_tasks_in(launch: Launch, tasks: &[impl AsRef<Path>], ranks: usize, mo
     let report: Value = serde_json::from_slice(&fs::read(report).unwrap()).unwrap();
     assert_eq!(report["mode"], mode.key(), "{report:#}");
     assert_eq!(report["world_size"], ranks, "{report:#}");
+    // The report has only the first model's plan, and the log has each.
+    for plan in log.lines().filter(|line| line.contains(" numerics, ")) {
+        assert!(plan.contains(&format!(" INFO {ranks} ")), "not on {ranks} ranks: {plan}");
+    }
     let outcomes = match tasks.len() {
         1 => vec![Outcome::new(only_result(&results), &report)],
         count => (0..count)
