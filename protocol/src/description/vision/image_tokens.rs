@@ -51,15 +51,15 @@ impl Vision {
             }
             embeddings += self.tokens_of(picture);
         }
-        let positions: Vec<_> =
-            (0..prompt.len()).filter(|&at| prompt[at] == self.image_token).collect();
+        let runs = self.image_token_runs(prompt);
+        let positions = Vec::from_iter(runs.iter().cloned().flatten());
         if positions.len() != embeddings || embeddings == 0 {
             return Err(ImageMismatch::Count { tokens: positions.len(), embeddings });
         }
         // Gemma's masks take each run of image tokens for one picture.
-        let runs = self.image_token_runs(prompt).into_iter().map(|run| run.len());
+        let lengths = runs.iter().map(Range::len);
         if matches!(self.design, TowerKind::Siglip { .. } | TowerKind::Gemma4(_))
-            && !runs.eq(pictures.iter().map(|picture| self.tokens_of(picture)))
+            && !lengths.eq(pictures.iter().map(|picture| self.tokens_of(picture)))
         {
             return Err(ImageMismatch::Runs);
         }
