@@ -23,7 +23,7 @@ pub use inputs::{
 pub use launch::{Finished, Launch, Running};
 pub use process::{Footprint, Process, holds_within};
 pub use random::Random;
-pub use run::{Mode, Outcome, Run, assert_same_outcomes, run_tasks, run_tasks_in};
+pub use run::{Mode, Outcome, Run, assert_outcomes, assert_same_outcomes, run_tasks, run_tasks_in};
 pub use served::{Reply, Served};
 pub use tiny::Tiny;
 pub use weights::same_weights;

@@ -90,6 +90,12 @@ pub fn run_tasks_in(launch: Launch, tasks: &[impl AsRef<Path>], ranks: usize, mo
     Run { report, outcomes, log }
 }
 
+/// Runs the tasks in one launch, and compares their outcomes with those given.
+#[track_caller]
+pub fn assert_outcomes((tasks, expected): (Vec<PathBuf>, Vec<Outcome>), ranks: usize, mode: Mode) {
+    assert_same_outcomes(&tasks, &run_tasks(&tasks, ranks, mode).outcomes, &expected);
+}
+
 /// Lists every task that differs.
 #[track_caller]
 pub fn assert_same_outcomes(tasks: &[PathBuf], actual: &[Outcome], expected: &[Outcome]) {

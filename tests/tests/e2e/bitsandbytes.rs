@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use crynux_protocol::bitsandbytes::VARIABLE;
-use crynux_tests::{Launch, Mode, Served, Tiny, run_tasks_in};
+use crynux_tests::{Launch, Mode, Served, Tiny, assert_same_outcomes, run_tasks_in};
 use serde_json::{Value, json};
 
 fn tiny() -> &'static Tiny {
@@ -33,8 +33,7 @@ fn every_family_and_setting_equals_transformers_on_one_rank_and_in_a_device_map(
             Some(line.split_once("quantised a matrix of ")?.1.split_once(" rank=")?.0.to_owned())
         });
         assert_eq!(BTreeSet::from_iter(logged), matrices);
-        let differing = (0..tasks.len()).filter(|&at| run.outcomes[at] != expected[at]);
-        assert_eq!(Vec::from_iter(differing.map(|at| tasks[at].to_str().unwrap())), [""; 0]);
+        assert_same_outcomes(&tasks, &run.outcomes, &expected);
     }
 }
 

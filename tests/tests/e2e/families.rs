@@ -1,15 +1,9 @@
 //! Tiny random models give transformers' logits and results, bit for bit, in every dtype.
 
-use std::path::PathBuf;
-
-use crynux_tests::{Mode, Outcome, Tiny, assert_same_outcomes, run_tasks};
+use crynux_tests::{Mode, Tiny, assert_outcomes};
 
 fn assert_equals_transformers(tiny: &Tiny, model: &str, ranks: usize, mode: Mode) {
     assert_outcomes(tiny.cases(model, mode), ranks, mode);
-}
-
-fn assert_outcomes((tasks, expected): (Vec<PathBuf>, Vec<Outcome>), ranks: usize, mode: Mode) {
-    assert_same_outcomes(&tasks, &run_tasks(&tasks, ranks, mode).outcomes, &expected);
 }
 
 #[test]

@@ -8,7 +8,7 @@ use super::rig::invariant;
 
 /// A model's tasks come together, and those of one dtype are decoded as a batch.
 fn tasks_of(tiny: &Tiny) -> Vec<PathBuf> {
-    let tasks = tiny.names().flat_map(|name| tiny.cases(name, Mode::DeviceMap).0);
+    let tasks = tiny.cases_without(&[], Mode::DeviceMap).0.into_iter();
     // These numerics refuse a beam search.
     tasks.filter(|task| !task.to_string_lossy().ends_with("-beams.json")).collect()
 }
@@ -65,10 +65,8 @@ fn modern_families_are_the_same_alone_on_two_threads() {
 #[test]
 fn greedy_float32_answers_are_those_of_transformers() {
     let cases = [Tiny::get(), Tiny::modern(), Tiny::recent()].into_iter().flat_map(|tiny| {
-        tiny.names().flat_map(|name| {
-            let (tasks, outcomes) = tiny.cases(name, Mode::DeviceMap);
-            tasks.into_iter().zip(outcomes)
-        })
+        let (tasks, outcomes) = tiny.cases_without(&[], Mode::DeviceMap);
+        tasks.into_iter().zip(outcomes)
     });
     let (tasks, expected): (Vec<_>, Vec<_>) =
         cases.filter(|(task, _)| task.to_string_lossy().contains("float32-greedy")).unzip();

@@ -4,18 +4,29 @@ use std::fs;
 use std::path::PathBuf;
 
 use crynux_tests::{
-    Launch, Mode, Outcome, Tiny, assert_same_outcomes, fetch, run_tasks, run_tasks_in, shared,
+    Launch, Mode, Tiny, assert_outcomes, assert_same_outcomes, fetch, run_tasks, run_tasks_in,
+    shared,
 };
 
 const SMOLVLM: &str = "HuggingFaceTB/SmolVLM-256M-Instruct";
 
-type Cases = (Vec<PathBuf>, Vec<Outcome>);
-
-fn assert_equals_transformers((tasks, expected): &Cases, ranks: usize, mode: Mode) {
-    assert_same_outcomes(tasks, &run_tasks(tasks, ranks, mode).outcomes, expected);
+/// Each model has text alone, one image, two, two sampled rows and two beams.
+fn idefics_and_qwen() -> &'static Tiny {
+    Tiny::made_by("vision")
 }
 
-fn assert_invariant((tasks, expected): Cases) {
+fn gemma_mistral_and_qwen_moe() -> &'static Tiny {
+    Tiny::made_by("towers")
+}
+
+fn assert_equals_transformers_unsharded(tiny: &Tiny) {
+    for ranks in [1, 2] {
+        assert_outcomes(tiny.cases_without(&[], Mode::DeviceMap), ranks, Mode::DeviceMap);
+    }
+}
+
+fn assert_invariant(tiny: &Tiny) {
+    let (tasks, expected) = tiny.cases_without(&[], Mode::DeviceMap);
     let name = |task: &PathBuf| task.file_name().unwrap().to_string_lossy().into_owned();
     let (tasks, expected): (Vec<_>, Vec<_>) =
         tasks.into_iter().zip(expected).filter(|(task, _)| !name(task).contains("beams")).unzip();
@@ -35,39 +46,36 @@ fn assert_invariant((tasks, expected): Cases) {
     }
 }
 
-/// Each model has text alone, one image, two, two sampled rows and two beams.
-macro_rules! towers {
-    ($($group:ident: $maker:literal, without a tensor parallel plan: $unsharded:expr;)*) => {$(
-        mod $group {
-            use super::*;
-
-            fn whole() -> Cases {
-                Tiny::made_by($maker).cases_without(&[], Mode::DeviceMap)
-            }
-
-            #[test]
-            fn one_rank_and_a_device_map() {
-                assert_equals_transformers(&whole(), 1, Mode::DeviceMap);
-                assert_equals_transformers(&whole(), 2, Mode::DeviceMap);
-            }
-
-            #[test]
-            fn tensor_parallel() {
-                let cases = Tiny::made_by($maker).cases_without($unsharded, Mode::TensorParallel);
-                assert_equals_transformers(&cases, 2, Mode::TensorParallel);
-            }
-
-            #[test]
-            fn invariant_on_any_ranks_and_threads() {
-                assert_invariant(whole());
-            }
-        }
-    )*};
+#[test]
+fn idefics_and_qwen_on_one_rank_and_as_a_device_map() {
+    assert_equals_transformers_unsharded(idefics_and_qwen());
 }
 
-towers! {
-    idefics_and_qwen: "vision", without a tensor parallel plan: &["qwen3-vl"];
-    gemma_mistral_and_qwen_moe: "towers", without a tensor parallel plan: &[];
+#[test]
+fn idefics_and_qwen_under_tensor_parallel() {
+    let cases = idefics_and_qwen().cases_without(&["qwen3-vl"], Mode::TensorParallel);
+    assert_outcomes(cases, 2, Mode::TensorParallel);
+}
+
+#[test]
+fn idefics_and_qwen_are_invariant_on_any_ranks_and_threads() {
+    assert_invariant(idefics_and_qwen());
+}
+
+#[test]
+fn gemma_mistral_and_qwen_moe_on_one_rank_and_as_a_device_map() {
+    assert_equals_transformers_unsharded(gemma_mistral_and_qwen_moe());
+}
+
+#[test]
+fn gemma_mistral_and_qwen_moe_under_tensor_parallel() {
+    let cases = gemma_mistral_and_qwen_moe().cases_without(&[], Mode::TensorParallel);
+    assert_outcomes(cases, 2, Mode::TensorParallel);
+}
+
+#[test]
+fn gemma_mistral_and_qwen_moe_are_invariant_on_any_ranks_and_threads() {
+    assert_invariant(gemma_mistral_and_qwen_moe());
 }
 
 fn assert_stock_bytes(cases: &[&str], ranks: usize, mode: Mode) {
